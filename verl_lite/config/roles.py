@@ -1,0 +1,226 @@
+"""The schema of the model roles: actor, rollout, reference, critic and reward model."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from verl_lite.config.fields import (
+    ONE_OR_MANY,
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+    follows,
+    key,
+)
+
+Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+KlType = Literal[
+    "kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "kl+", "k1+", "abs+", "mse+", "k2+", "low_var_kl+", "k3+"
+]
+
+ACTOR = "actor_rollout_ref.actor"
+DEFAULT_MODEL = "~/models/deepseek-llm-7b-chat"
+GLOBAL_MICRO = "Sequences in one micro-batch, over all ranks."
+LOCAL_MICRO = "The most sequences in one micro-batch on one rank."
+DYNAMIC = "Cut micro-batches by the token budget even where a micro-batch size is set."
+BUDGET = "The most tokens in one micro-batch on one device."
+ULYSSES = "Ranks that share each sequence."
+
+
+class OptimConfig(Section):
+    lr: NonNegative = key(1e-6, "AdamW's peak learning rate.")
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = key(
+        (0.9, 0.999), "AdamW's betas."
+    )
+    weight_decay: NonNegative = key(0.01, "AdamW's weight decay.")
+    clip_grad: Positive = key(1.0, "The largest gradient norm.")
+    lr_warmup_steps: int = key(-1, "Training steps of linear warm-up; 0 or less uses the ratio.")
+    lr_warmup_steps_ratio: Fraction = key(0.0, "Warm-up as a share of all training steps.")
+    lr_scheduler_type: Literal["constant", "cosine"] = key("constant", "The schedule after warm-up.")
+    min_lr_ratio: Fraction = key(0.0, "Where the cosine ends, as a share of `lr`.")
+    num_cycles: Positive = key(0.5, "Cosine periods in the run.")
+
+
+class CriticOptimConfig(OptimConfig):
+    lr: NonNegative = key(1e-5, "AdamW's peak learning rate.")
+
+
+class FsdpConfig(Section):
+    fsdp_size: int = key(-1, "Ranks that one copy of the model is sharded over; -1 is all of them.")
+    param_offload: bool = key(False, "Keep parameters in host memory between this role's phases.")
+    optimizer_offload: bool = key(False, "Keep optimizer state in host memory between updates.")
+    reshard_after_forward: bool = key(True, "Free each layer's gathered weights after its forward pass.")
+
+
+class PretrainedConfig(Section):
+    path: str = key(DEFAULT_MODEL, "A model folder or a name on the Hugging Face hub.")
+    trust_remote_code: bool = key(False, "Allow the model's and tokenizer's own code to run.")
+    override_config: dict[str, Any] = key({}, "Values that replace those in the model's config.json.")
+
+
+class ModelConfig(PretrainedConfig):
+    tokenizer_path: str | None = key(None, "The tokenizer, where it is not beside the model.")
+    custom_chat_template: str | None = key(None, "A Jinja chat template that replaces the tokenizer's.")
+    external_lib: str | None = key(None, "A module that every worker imports before it builds a model.")
+    enable_gradient_checkpointing: bool = key(True, "Recompute each layer in the backward pass to save memory.")
+    lora_rank: Natural = key(0, "Train a LoRA adapter of this rank; 0 trains every weight.")
+    lora_alpha: Positive = key(16, "LoRA's scale is alpha / rank.")
+    target_modules: str | list[str] = key("all-linear", "The modules that LoRA adapts.")
+    exclude_modules: str | list[str] | None = key(None, "Modules that LoRA leaves alone.")
+    lora_adapter_path: str | None = key(None, "Continue training this adapter.")
+
+    @property
+    def uses_lora(self) -> bool:
+        return self.lora_rank > 0 or self.lora_adapter_path is not None
+
+
+class PolicyLossConfig(Section):
+    loss_mode: str = key("vanilla", "`vanilla`, `gspo`, `cispo`, `sapo`, `geo_mean`, `gpg`, or one you registered.")
+
+
+class CheckpointConfig(Section):
+    save_contents: Annotated[list[Literal["model", "optimizer", "extra", "hf_model"]], ONE_OR_MANY] = key(
+        ["model", "optimizer", "extra"], "`hf_model` adds a transformers folder. The other three are always saved."
+    )
+
+
+class ActorConfig(Section):
+    ppo_mini_batch_size: Count = key(256, "Prompts in one optimizer update.")
+    ppo_micro_batch_size: int | None = key(None, GLOBAL_MICRO)
+    ppo_micro_batch_size_per_gpu: int | None = key(None, LOCAL_MICRO)
+    use_dynamic_bsz: bool = key(False, DYNAMIC)
+    ppo_max_token_len_per_gpu: Count = key(16384, BUDGET)
+    ulysses_sequence_parallel_size: Count = key(1, ULYSSES)
+    ppo_epochs: Count = key(1, "Passes over each step's responses.")
+    shuffle: bool = key(False, "Draw new mini-batches for each pass.")
+    clip_ratio: NonNegative = key(0.2, "PPO's clip range.")
+    clip_ratio_low: NonNegative = follows(f"{ACTOR}.clip_ratio", 0.2, "The clip range below 1.")
+    clip_ratio_high: NonNegative = follows(f"{ACTOR}.clip_ratio", 0.2, "The clip range above 1.")
+    clip_ratio_c: Annotated[float, Field(gt=1)] = key(3.0, "The dual clip, for negative advantages.")
+    tau_pos: Positive = key(1.0, "`sapo`'s gate temperature for positive advantages.")
+    tau_neg: Positive = key(1.05, "`sapo`'s gate temperature for negative advantages.")
+    loss_agg_mode: Aggregation = key("token-mean", "How per-token losses become one number.")
+    loss_scale_factor: Positive | None = key(
+        None, "The divisor of `seq-mean-token-sum-norm`; null is `data.max_response_length`."
+    )
+    entropy_coeff: float = key(0.0, "The weight of the entropy bonus.")
+    use_kl_loss: bool = key(False, "Add the KL from the reference to the loss.")
+    kl_loss_coef: NonNegative = key(0.001, "The weight of the KL loss.")
+    kl_loss_type: KlType = key("low_var_kl", "The KL estimator in the loss.")
+    policy_loss: PolicyLossConfig = PolicyLossConfig()
+    optim: OptimConfig = OptimConfig()
+    fsdp_config: FsdpConfig = FsdpConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+
+class LogProbConfig(Section):
+    log_prob_micro_batch_size: int | None = key(None, GLOBAL_MICRO)
+    log_prob_micro_batch_size_per_gpu: int | None = key(None, LOCAL_MICRO)
+    log_prob_use_dynamic_bsz: bool = follows(f"{ACTOR}.use_dynamic_bsz", False, DYNAMIC)
+    log_prob_max_token_len_per_gpu: Count = follows(f"{ACTOR}.ppo_max_token_len_per_gpu", 16384, BUDGET)
+
+
+class RefConfig(LogProbConfig):
+    ulysses_sequence_parallel_size: Count = follows(f"{ACTOR}.ulysses_sequence_parallel_size", 1, ULYSSES)
+    fsdp_config: FsdpConfig = FsdpConfig()
+
+
+class SamplingConfig(Section):
+    n: Count = key(1, "Responses for each prompt.")
+    do_sample: bool = key(True, "False decodes greedily.")
+    temperature: NonNegative = key(1.0, "Divides the logits, in sampling and in every log-prob; 0 decodes greedily.")
+    top_k: Annotated[int, Field(ge=-1)] = key(-1, "Sample among this many tokens; -1 or 0 is all.")
+    top_p: Share = key(1.0, "Sample among the likeliest tokens that hold this much probability.")
+
+    @property
+    def greedy(self) -> bool:
+        return not self.do_sample or self.temperature == 0
+
+    @property
+    def log_prob_temperature(self) -> float:
+        return 1.0 if self.greedy else self.temperature
+
+
+class ValSamplingConfig(SamplingConfig):
+    do_sample: bool = key(False, "False decodes greedily.")
+    temperature: NonNegative = key(0.0, "Divides the logits; 0 decodes greedily.")
+
+
+class EngineKwargsConfig(Section):
+    vllm: dict[str, Any] = key({}, "Passed on to `vllm.LLM`.")
+
+
+class RolloutConfig(SamplingConfig, LogProbConfig):
+    name: Literal["auto", "hf", "vllm"] = key("auto", "`auto` is `vllm` on CUDA where installed, else `hf`.")
+    ignore_eos: bool = key(False, "Always generate `data.max_response_length` tokens.")
+    max_num_seqs: Count = key(256, "The most responses that one engine decodes at once.")
+    max_num_batched_tokens: Count = key(8192, "The most prompt tokens in one forward pass.")
+    kv_cache_gb: Positive | None = key(
+        None, "The KV cache of one engine, in GiB. Null is 4 for `hf`, 1 for vLLM on CPU, and vLLM's own rule on CUDA."
+    )
+    tensor_model_parallel_size: Count = key(1, "vLLM: ranks that share one engine.")
+    gpu_memory_utilization: Share = key(0.5, "vLLM: its share of each GPU.")
+    max_model_len: Count | None = key(None, "vLLM: the context; null is prompt plus response.")
+    enforce_eager: bool = key(False, "vLLM: use no CUDA graphs.")
+    enable_chunked_prefill: bool = key(True, "vLLM: split long prompts over forward passes.")
+    enable_prefix_caching: bool = key(True, "vLLM: compute a group's prompt once.")
+    free_cache_engine: bool = key(True, "Free the engine's weights and cache while training runs.")
+    engine_kwargs: EngineKwargsConfig = EngineKwargsConfig()
+    val_kwargs: ValSamplingConfig = ValSamplingConfig()
+
+
+class ActorRolloutRefConfig(Section):
+    model: ModelConfig = ModelConfig()
+    actor: ActorConfig = ActorConfig()
+    ref: RefConfig = RefConfig()
+    rollout: RolloutConfig = RolloutConfig()
+
+
+class CriticModelConfig(PretrainedConfig):
+    path: str = follows("actor_rollout_ref.model.path", DEFAULT_MODEL, "The model under the value head.")
+    trust_remote_code: bool = follows(
+        "actor_rollout_ref.model.trust_remote_code", False, "Allow the model's own code to run."
+    )
+    enable_gradient_checkpointing: bool = key(True, "Recompute each layer in the backward pass to save memory.")
+
+
+class CriticConfig(Section):
+    ppo_mini_batch_size: Count = follows(f"{ACTOR}.ppo_mini_batch_size", 256, "Prompts in one optimizer update.")
+    ppo_micro_batch_size: int | None = key(None, GLOBAL_MICRO)
+    ppo_micro_batch_size_per_gpu: int | None = key(None, LOCAL_MICRO)
+    forward_micro_batch_size: int | None = key(None, "The same for computing values; null follows the update's.")
+    forward_micro_batch_size_per_gpu: int | None = key(None, "The same for computing values; null follows the update's.")
+    use_dynamic_bsz: bool = follows(f"{ACTOR}.use_dynamic_bsz", False, DYNAMIC)
+    ppo_max_token_len_per_gpu: Count = key(32768, BUDGET)
+    forward_max_token_len_per_gpu: Count = follows(
+        "critic.ppo_max_token_len_per_gpu", 32768, "The same for computing values."
+    )
+    ulysses_sequence_parallel_size: Count = key(1, ULYSSES)
+    ppo_epochs: Count = follows(f"{ACTOR}.ppo_epochs", 1, "Passes over each step's responses.")
+    shuffle: bool = follows(f"{ACTOR}.shuffle", False, "Draw new mini-batches for each pass.")
+    cliprange_value: NonNegative = key(0.5, "How far a value may move from its old one.")
+    loss_agg_mode: Aggregation = follows(f"{ACTOR}.loss_agg_mode", "token-mean", "How per-token losses are averaged.")
+    model: CriticModelConfig = CriticModelConfig()
+    optim: CriticOptimConfig = CriticOptimConfig()
+    fsdp: FsdpConfig = FsdpConfig()
+
+
+class RewardModelConfig(Section):
+    enable: bool = key(False, "Score responses with a transformers sequence classifier.")
+    model_path: str | None = key(None, "Its folder or hub name. It brings its own tokenizer and chat template.")
+    trust_remote_code: bool = key(False, "Allow the model's and tokenizer's own code to run.")
+    label: int | str = key(-1, "Which logit is the score, by index or label name; -1 is the last.")
+    output: Literal["logit", "probability"] = key("logit", "The score is that logit, or its probability.")
+    add_rule_reward: bool | None = key(
+        None, "Add the reward function's score; null adds it where `custom_reward_function.path` is set."
+    )
+    max_length: Count | None = key(None, "Longer inputs lose their start; null is the model's context.")
+    micro_batch_size: int | None = key(None, GLOBAL_MICRO)
+    micro_batch_size_per_gpu: int | None = key(None, LOCAL_MICRO)
+    use_dynamic_bsz: bool = follows("critic.use_dynamic_bsz", False, DYNAMIC)
+    forward_max_token_len_per_gpu: Count = follows("critic.forward_max_token_len_per_gpu", 32768, BUDGET)
+    fsdp: FsdpConfig = FsdpConfig()

@@ -1,0 +1,179 @@
+"""The typed config. Names and defaults are verl 0.9.1's wherever verl has the key."""
+
+from typing import Annotated, Any, Literal
+
+from verl_lite.config.fields import ONE_OR_MANY, Count, Fraction, Natural, NonNegative, Positive, Section, follows, key
+from verl_lite.config.roles import ActorRolloutRefConfig, CriticConfig, KlType, RewardModelConfig
+
+Files = Annotated[list[str], ONE_OR_MANY]
+Logger = Literal["console", "file", "tensorboard", "wandb", "mlflow"]
+
+
+class DataConfig(Section):
+    train_files: Files = key(["~/data/rlhf/gsm8k/train.parquet"], "Parquet, JSONL, JSON, CSV or TSV files, or globs.")
+    val_files: Files | None = key(["~/data/rlhf/gsm8k/test.parquet"], "The same for validation; null or [] is none.")
+    train_max_samples: int = key(-1, "Use at most this many training rows; -1 is all.")
+    val_max_samples: int = key(-1, "Use at most this many validation rows; -1 is all.")
+    prompt_key: str = key("prompt", "The column that holds messages or text.")
+    answer_key: str | None = key(None, "A flat table's answer column, in place of `reward_model.ground_truth`.")
+    reward_fn_key: str = key("data_source", "The column that chooses the scorer.")
+    default_data_source: str = key("default", "The data source of rows that name none.")
+    use_chat_template: bool | None = key(
+        None, "Null applies the template where the model has one; false feeds prompts as raw text."
+    )
+    apply_chat_template_kwargs: dict[str, Any] = key({}, "Passed on to the chat template.")
+    max_prompt_length: Count = key(512, "The most tokens in a prompt.")
+    max_response_length: Count = key(512, "The most tokens in a response.")
+    filter_overlong_prompts: bool = key(False, "Drop prompts that are too long.")
+    truncation: Literal["error", "left", "right", "middle"] = key("error", "Otherwise refuse them, or cut this part.")
+    train_batch_size: Count = key(1024, "Prompts in one training step.")
+    gen_batch_size: Count | None = key(None, "Prompts in one try of dynamic sampling; null is `train_batch_size`.")
+    shuffle: bool = key(True, "Visit the training rows in a new order each epoch.")
+    seed: Natural | None = key(None, "Seeds the data order; null is `trainer.seed`.")
+
+
+class KlControlConfig(Section):
+    type: Literal["fixed", "adaptive"] = key("fixed", "`adaptive` steers the coefficient toward `target_kl`.")
+    kl_coef: NonNegative = key(0.001, "The weight of the KL penalty in the reward.")
+    target_kl: Positive = key(0.1, "The adaptive controller's target.")
+    horizon: Positive = key(10000, "Responses over which the adaptive controller acts.")
+
+
+class FilterGroupsConfig(Section):
+    enable: bool = key(False, "Dynamic sampling: replace groups whose responses all score the same.")
+    metric: str = key("reward", "What must vary: `reward`, `score`, or a key that the reward function returns.")
+    max_num_gen_batches: int = key(0, "The most tries in one step; 0 or less is one pass over the data, at least 10.")
+
+
+class RolloutCorrectionConfig(Section):
+    rollout_is: Literal["token", "sequence"] | None = key(None, "Weight the loss by trainer / rollout probability.")
+    rollout_is_threshold: Positive = key(2.0, "The weights are truncated here.")
+    rollout_is_batch_normalize: bool = key(False, "Scale the weights to a mean of 1 over the step.")
+
+
+class AlgorithmConfig(Section):
+    adv_estimator: str = key("gae", "`gae` (PPO with a critic), `grpo`, or another from docs/algorithms.md.")
+    gamma: Fraction = key(1.0, "The discount.")
+    lam: Fraction = key(1.0, "GAE's lambda.")
+    norm_adv_by_std_in_grpo: bool = key(True, "Divide by the group's deviation; false is Dr. GRPO.")
+    use_kl_in_reward: bool = key(False, "Subtract the KL from the reference from each token's reward.")
+    kl_penalty: KlType = key("kl", "The KL estimator in the reward.")
+    kl_ctrl: KlControlConfig = KlControlConfig()
+    filter_groups: FilterGroupsConfig = FilterGroupsConfig()
+    rollout_correction: RolloutCorrectionConfig = RolloutCorrectionConfig()
+
+
+class RewardFunctionConfig(Section):
+    path: str | None = key(None, "A Python file whose function replaces the built-in scorers.")
+    name: str = key("compute_score", "The function in that file.")
+    reward_kwargs: dict[str, Any] = key({}, "Passed on to the function.")
+
+
+class RewardManagerConfig(Section):
+    name: Literal["naive", "prime", "dapo", "batch"] = key(
+        "naive", "`batch` calls the function once with lists; the others call it for each response."
+    )
+
+
+class OverlongConfig(Section):
+    enable: bool = key(False, "DAPO's penalty for responses that near the length limit.")
+    len: Natural = key(0, "It grows over this many last tokens.")
+    penalty_factor: NonNegative = key(1.0, "Its size at the limit.")
+
+
+class RewardShapingConfig(Section):
+    max_resp_len: Count = follows("data.max_response_length", 512, "The limit for the overlong penalty.")
+    overlong_buffer_cfg: OverlongConfig = OverlongConfig()
+
+
+class RewardConfig(Section):
+    timeout_s: Positive = key(60, "The limit for one call of the reward function.")
+    on_error: Literal["fail", "skip"] = key("fail", "`skip` leaves a response with no score out, and counts it.")
+    num_workers: Count = key(8, "The most reward processes.")
+    custom_reward_function: RewardFunctionConfig = RewardFunctionConfig()
+    reward_manager: RewardManagerConfig = RewardManagerConfig()
+    reward_kwargs: RewardShapingConfig = RewardShapingConfig()
+    reward_model: RewardModelConfig = RewardModelConfig()
+
+    @property
+    def counts_rule_reward(self) -> bool:
+        """Whether the reward function's score is part of the reward."""
+        if not self.reward_model.enable:
+            return True
+        chosen = self.reward_model.add_rule_reward
+        return self.custom_reward_function.path is not None if chosen is None else chosen
+
+
+class WatchdogConfig(Section):
+    warn_after_s: Positive = key(60, "No progress for this long: warn, with stacks.")
+    stall_timeout_s: Positive = key(300, "No progress for this long: fail.")
+    startup_timeout_s: Positive = key(1800, "The same for downloads, model loading and checkpoints.")
+    cluster_timeout_s: Positive = key(60, "How long to wait for the cluster's nodes and devices.")
+    max_nonfinite_updates: Count = key(3, "This many non-finite gradients in a row stop the run.")
+
+
+class TrainerConfig(Section):
+    project_name: str = key("verl_examples", "Names the run, in its folder and in loggers.")
+    experiment_name: str = key("gsm8k", "Names the run, in its folder and in loggers.")
+    default_local_dir: str = key("checkpoints/${trainer.project_name}/${trainer.experiment_name}", "The run folder.")
+    device: Literal["auto", "cpu", "cuda"] = key("auto", "`auto` is `cuda` where a GPU is visible, else `cpu`.")
+    precision: Literal["auto", "fp32", "bf16"] = key(
+        "auto", "Compute precision; `auto` is fp32 on CPU and bf16 on CUDA. Trained weights are kept in fp32."
+    )
+    nnodes: Count = key(1, "Nodes.")
+    n_gpus_per_node: Count | None = key(None, "Workers on each node; null is all visible GPUs, or 1 on CPU.")
+    seed: Natural = key(1, "Seeds data order, sampling and initialisation.")
+    total_epochs: Count = key(30, "Passes over the training rows.")
+    total_training_steps: Count | None = key(None, "Overrides `total_epochs`.")
+    critic_warmup: Natural = key(0, "The actor is first updated at this step.")
+    val_before_train: bool = key(True, "Validate at step 0.")
+    val_only: bool = key(False, "Validate and stop.")
+    test_freq: int = key(-1, "Validate every this many steps, and at the last; 0 or less is never.")
+    save_freq: int = key(-1, "Save every this many steps, and at the last; 0 or less is never.")
+    max_actor_ckpt_to_keep: Count | None = key(None, "Keep this many checkpoints; null is all.")
+    best_checkpoint_metric: str | None = key(None, "Also keep the checkpoint at which this validation metric is best.")
+    best_checkpoint_mode: Literal["max", "min"] = key("max", "Whether the best is the highest or the lowest.")
+    resume_mode: Literal["auto", "disable", "resume_path"] = key("auto", "`auto` resumes from the run folder.")
+    resume_from_path: str | None = key(None, "The `global_step_N` folder for `resume_path`.")
+    max_restarts: Natural = key(0, "Restarts from the last checkpoint after a worker failure.")
+    logger: Annotated[list[Logger], ONE_OR_MANY] = key(["console"], "Where metrics go besides metrics.jsonl.")
+    log_val_generations: Natural = key(0, "Validation samples sent to the loggers.")
+    rollout_data_dir: str | None = key(None, "Write each step's responses to `<step>.jsonl` here.")
+    validation_data_dir: str | None = key(None, "The same for validation.")
+
+    @property
+    def world_size(self) -> int:
+        return self.nnodes * (self.n_gpus_per_node or 1)
+
+
+class Config(Section):
+    data: DataConfig = DataConfig()
+    actor_rollout_ref: ActorRolloutRefConfig = ActorRolloutRefConfig()
+    critic: CriticConfig = CriticConfig()
+    reward: RewardConfig = RewardConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    watchdog: WatchdogConfig = WatchdogConfig()
+
+    @property
+    def uses_critic(self) -> bool:
+        return self.algorithm.adv_estimator == "gae"
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.algorithm.use_kl_in_reward or self.actor_rollout_ref.actor.use_kl_loss
+
+    @property
+    def max_sequence_length(self) -> int:
+        return self.data.max_prompt_length + self.data.max_response_length
+
+    def with_values(self, values: dict[str, Any]) -> "Config":
+        """A copy with these dotted keys replaced. Keys that follow them keep the values they have."""
+        tree = self.model_dump()
+        for dotted, value in values.items():
+            *parents, leaf = dotted.split(".")
+            section = tree
+            for parent in parents:
+                section = section[parent]
+            section[leaf] = value
+        return Config.model_validate(tree)
