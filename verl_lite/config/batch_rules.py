@@ -1,0 +1,131 @@
+"""The rules of docs/batch-sizes.md: everything that has to divide, or to fit."""
+
+from collections.abc import Iterator
+from math import ceil, gcd, isqrt, lcm
+
+from verl_lite.config.keys import value_of
+from verl_lite.config.plan import REF, REWARD_MODEL, ROLLOUT, passes_in_use, plan_pass, world_is_known
+from verl_lite.config.roles import ACTOR
+from verl_lite.config.schema import Config
+from verl_lite.config.violations import Violation, violation
+
+TRAIN_BATCH = "data.train_batch_size"
+
+
+def parallel_sizes(config: Config) -> Iterator[Violation]:
+    passes = passes_in_use(config)
+    shards = {"actor": f"{ACTOR}.fsdp_config", "critic": "critic.fsdp", "reward_model": f"{REWARD_MODEL}.fsdp"}
+    if not config.actor_rollout_ref.model.uses_lora:
+        shards["ref"] = f"{REF}.fsdp_config"
+    keys = [*dict.fromkeys(one.ulysses for one in passes.values() if one.ulysses)]
+    keys += [
+        f"{ROLLOUT}.tensor_model_parallel_size",
+        *(f"{shards[name]}.fsdp_size" for name in passes if name in shards),
+    ]
+    world = config.trainer.world_size
+    for key in keys:
+        size = value_of(config, key)
+        if size == 0 or size < -1:
+            yield violation(key, f"{size} is neither positive nor -1 (all ranks).", -1)
+        elif world_is_known(config) and world % size:
+            reason = f"{size} does not divide {_ranks(config)}: {world} % {size} = {world % size}."
+            yield violation(key, reason, *_neighbours(size, _divisors(world)))
+
+
+def mini_batches(config: Config) -> Iterator[Violation]:
+    batch, n = config.data.train_batch_size, config.actor_rollout_ref.rollout.n
+    ranks_by_key = {
+        keys.mini: plan_pass(config, keys).data_parallel if world_is_known(config) else 1
+        for keys in passes_in_use(config).values()
+        if keys.mini
+    }
+    # The critic's size follows the actor's, so a suggested size has to suit both.
+    unit = lcm(*(ranks // gcd(ranks, n) for ranks in ranks_by_key.values()))
+    for key, ranks in ranks_by_key.items():
+        mini = value_of(config, key)
+        if reason := _mini_batch_fault(config, mini, ranks):
+            valid = [size for size in _divisors(batch) if size % unit == 0]
+            if valid:
+                yield violation(key, reason, *_neighbours(mini, valid))
+            else:
+                reason += f" No size works unless {TRAIN_BATCH}={batch} becomes a multiple of {unit}."
+                fixes = [
+                    {TRAIN_BATCH: size} | dict.fromkeys(ranks_by_key, gcd(size, _multiples(mini, unit)[0]))
+                    for size in _multiples(batch, unit)
+                ]
+                yield Violation(key, reason, fixes)
+                return
+
+
+def _mini_batch_fault(config: Config, mini: int, ranks: int) -> str | None:
+    batch, n = config.data.train_batch_size, config.actor_rollout_ref.rollout.n
+    if mini > batch:
+        return f"{mini} is larger than {TRAIN_BATCH}={batch}."
+    if batch % mini:
+        return f"{mini} does not divide {TRAIN_BATCH}={batch}: {batch} % {mini} = {batch % mini}."
+    if mini * n % ranks:
+        return (
+            f"{mini} prompts x {ROLLOUT}.n={n} are {mini * n} sequences, which do not divide over "
+            f"{ranks} data-parallel ranks: {mini * n} % {ranks} = {mini * n % ranks}."
+        )
+    return None
+
+
+def micro_batches(config: Config) -> Iterator[Violation]:
+    for keys in passes_in_use(config).values():
+        local_key = f"{keys.micro}_per_gpu"
+        size, local_size = value_of(config, keys.micro), value_of(config, local_key)
+        if local_size is not None and local_size < 1:
+            yield violation(local_key, f"{local_size} is not positive.", 1, None)
+        if size is None:
+            continue
+        # `parallel_sizes` holds the Ulysses size to a divisor of the world size, so one test covers both.
+        unit, divisor = config.trainer.world_size, _ranks(config)
+        if not world_is_known(config):
+            unit = plan_pass(config, keys).sequence_parallel
+            divisor = f"{keys.ulysses}={unit}"
+        if local_size is not None:
+            yield violation(keys.micro, f"it is {size} while {local_key} is {local_size}; set only one.", None)
+        elif size < 1:
+            yield violation(keys.micro, f"{size} is not positive.", unit, None)
+        elif size % unit:
+            reason = f"{size} sequences do not divide over {divisor}: {size} % {unit} = {size % unit}."
+            fixes = violation(keys.micro, reason, *_multiples(size, unit)).fixes
+            yield Violation(keys.micro, reason, [*fixes, {keys.micro: None, local_key: ceil(size / unit)}])
+
+
+def token_budgets(config: Config) -> Iterator[Violation]:
+    data = config.data
+    for name, keys in passes_in_use(config).items():
+        plan, longest = plan_pass(config, keys), config.max_sequence_length
+        source = (
+            f"data.max_prompt_length={data.max_prompt_length} + data.max_response_length={data.max_response_length}"
+        )
+        if name == "reward_model" and (limit := config.reward.reward_model.max_length) and limit < longest:
+            longest, source = limit, f"{REWARD_MODEL}.max_length"
+        if plan.max_tokens is not None and plan.max_tokens < longest:
+            budget = f"{value_of(config, keys.budget)} tokens x Ulysses size {plan.sequence_parallel}"
+            reason = f"{budget} = {plan.max_tokens} cannot hold the longest sequence, {longest} ({source})."
+            yield violation(keys.budget, reason, ceil(longest / plan.sequence_parallel))
+
+
+def _ranks(config: Config) -> str:
+    trainer = config.trainer
+    per_node = trainer.n_gpus_per_node or 1
+    return f"the world size {trainer.world_size} (trainer.nnodes={trainer.nnodes} x trainer.n_gpus_per_node={per_node})"
+
+
+def _divisors(number: int) -> list[int]:
+    small = [divisor for divisor in range(1, min(isqrt(number), 100_000) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
+
+
+def _multiples(value: int, unit: int) -> list[int]:
+    below = value // unit * unit
+    return _neighbours(value, [size for size in (below, below + unit) if size > 0])
+
+
+def _neighbours(value: int, ascending: list[int]) -> list[int]:
+    """The valid values on either side of `value`, the nearer first."""
+    sides = [size for size in ascending if size <= value][-1:] + [size for size in ascending if size > value][:1]
+    return sorted(sides, key=lambda size: abs(size - value))

@@ -1,0 +1,172 @@
+"""From a config file and overrides to a checked Config, and back to YAML."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.grammar_parser import parse
+from pydantic import ValidationError
+
+from verl_lite.config import verl_names
+from verl_lite.config.keys import FIELDS, OPEN_DICTS, SECTIONS, followed_key, in_schema, lineage, map_strings, nest
+from verl_lite.config.rules import find_violations
+from verl_lite.config.schema import Config
+from verl_lite.config.sources import Setting, first_line, read_settings
+from verl_lite.config.verl_keys import Unsupported
+from verl_lite.config.violations import Violation, as_text, refuse
+from verl_lite.resources import shipped_folder
+
+logger = logging.getLogger("verl_lite")
+OmegaConf.register_new_resolver("configs_dir", lambda: str(shipped_folder("configs")), replace=True)
+
+# A current name -> the settings in force for it, one for each name that it was given under.
+Chosen = dict[str, list[Setting]]
+BAD_INTERPOLATION = (OmegaConfBaseException, RecursionError)
+
+
+def load_config(
+    overrides: Sequence[str] = (), config_name: str = "ppo_trainer", config_path: str | Path | None = None
+) -> Config:
+    """Apply Hydra-style `overrides` to a preset or a file. Raises a ConfigError that lists every problem.
+
+    >>> load_config(["algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=8"]).uses_critic
+    False
+    """
+    settings, violations = read_settings(overrides, config_name, config_path)
+    chosen = _choose(settings, violations)
+    faults: dict[str, Violation] = {}
+    values = _resolve(chosen, faults)
+    config = _validate(values, chosen, faults)
+    violations += faults.values()
+    for key, (setting, *_) in chosen.items():
+        if isinstance(fate := verl_names.fate(key), Unsupported) and key in values:
+            violations += verl_names.check_unsupported(setting.name, values[key], fate, config, setting.from_file)
+    # A faulty key is at its default in `config`, so what the rules say about it would mislead.
+    violations += [found for found in find_violations(config) if faults.keys().isdisjoint(_keys_named_in(found))]
+    refuse(violations)
+    for notice in _notices(config, chosen):
+        logger.warning(notice)
+    return config
+
+
+def config_to_yaml(config: Config) -> str:
+    """YAML that `load_config` reads back to an equal Config."""
+    tree = map_strings(config.model_dump(), lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+    return OmegaConf.to_yaml(OmegaConf.create(tree))
+
+
+def _choose(settings: list[Setting], violations: list[Violation]) -> Chosen:
+    """Later settings replace earlier ones, but two names within the file or within the overrides are both kept."""
+    chosen: Chosen = {}
+    for setting in settings:
+        key = verl_names.current_name(setting.name)
+        is_unset = setting.value is None and (key != setting.name or key in SECTIONS or key in OPEN_DICTS)
+        value = verl_names.rename_references(setting.value, setting.name)
+        rivals = [old for old in chosen.get(key, []) if old.from_file == setting.from_file and old.name != setting.name]
+        if not (in_schema(key) or verl_names.fate(key) or (key in SECTIONS and value in (None, {}))):
+            violations.append(verl_names.unknown_key(setting.name))
+        elif setting.resets or (is_unset and not rivals):
+            chosen = {other: kept for other, kept in chosen.items() if key not in lineage(other)}
+        elif not (is_unset or _adds_nothing(key, setting.name, value)):
+            chosen[key] = [replace(setting, value=value), *rivals]
+    return chosen
+
+
+def _adds_nothing(key: str, name: str, value: Any) -> bool:
+    """An empty section, or an old name that only points at the new one, as in verl's own files."""
+    if value == {}:
+        return key in SECTIONS or key in OPEN_DICTS
+    return name != key and bool(re.fullmatch(rf"\$\{{(oc\.select:)?{re.escape(key)}(,[^}}]*)?\}}", str(value)))
+
+
+def _resolve(chosen: Chosen, faults: dict[str, Violation]) -> dict[str, Any]:
+    """The value of each key that matters, with `${...}` filled in."""
+    given = {key: settings[0].value for key, settings in chosen.items()}
+    defaults = {key: f"${{{other}}}" if (other := followed_key(key)) else f.default for key, f in FIELDS.items()}
+    for key, settings in chosen.items():
+        try:
+            map_strings([setting.value for setting in settings], _check_syntax)
+        except BAD_INTERPOLATION as error:
+            faults[key] = Violation(settings[0].name, f"bad interpolation: {first_line(error)}")
+            del given[key]
+    written = verl_names.referenced_defaults(given) | defaults | given
+    tree = OmegaConf.create(nest(written), flags={"allow_objects": True})
+
+    def fill_in(value: Any) -> Any:
+        if "${" not in str(value) and value != "???":
+            return value
+        # Only the one value is resolved, so that a fault is reported for the key that holds it.
+        return OmegaConf.to_container(OmegaConf.create([value], parent=tree), resolve=True, throw_on_missing=True)[0]  # type: ignore[index]
+
+    values = {}
+    for key in [*defaults, *(key for key in given if key not in defaults)]:
+        if key in faults or isinstance(verl_names.fate(key), str):
+            continue
+        settings = chosen.get(key, [Setting(key, written[key])])
+        try:
+            first, *others = [verl_names.current_value(key, fill_in(setting.value)) for setting in settings]
+        except BAD_INTERPOLATION as error:
+            cause = "it needs a value" if isinstance(error, MissingMandatoryValue) else first_line(error)
+            if key in chosen:
+                faults[key] = Violation(settings[0].name, f"cannot fill in {as_text(settings[0].value)}: {cause}")
+            continue
+        if any(other != first for other in others):
+            names = " and ".join(f"{setting.name}={as_text(setting.value)}" for setting in reversed(settings))
+            faults[key] = Violation(key, f"{names} are names of one setting, with different values. Keep one.")
+        else:
+            values[key] = first
+    return values
+
+
+def _check_syntax(text: str) -> str:
+    if "${" in text:
+        parse(text)
+    return text
+
+
+def _validate(values: dict[str, Any], chosen: Chosen, faults: dict[str, Violation]) -> Config:
+    """A key with a bad value is recorded and left at its default, so that the rules can still look at the rest."""
+    ours = {key: value for key, value in values.items() if in_schema(key)}
+    try:
+        return Config.model_validate(nest(ours))
+    except ValidationError as error:
+        for detail in error.errors():
+            key = next(key for key in lineage(".".join(map(str, detail["loc"]))) if key in FIELDS)
+            ours = {other: value for other, value in ours.items() if key not in lineage(other)}
+            if key in chosen or not followed_key(key) or followed_key(key) not in faults:
+                reason = f"{as_text(detail['input'])} is not valid. {detail['msg']}."
+                reason = " ".join(filter(None, [verl_names.unsupported_value(key, detail["input"]), reason]))
+                faults.setdefault(key, Violation(chosen[key][0].name if key in chosen else key, reason))
+    return Config.model_validate(nest(ours))
+
+
+def _keys_named_in(found: Violation) -> Iterator[str]:
+    for key in re.findall(r"\w+(?:\.\w+)+", f"{found.key} {found.reason}"):
+        yield key
+        if key in FIELDS and (other := followed_key(key)):
+            yield other
+
+
+def _notices(config: Config, chosen: Chosen) -> Iterator[str]:
+    names_by_reason: dict[str, list[str]] = {}
+    for key, (setting, *_) in chosen.items():
+        if isinstance(why := verl_names.fate(key), str):
+            names_by_reason.setdefault(why, []).append(setting.name)
+    if names_by_reason:
+        groups = (f"\n- {', '.join(names)}\n  ({why})" for why, names in names_by_reason.items())
+        yield "These keys have no effect on results here:" + "".join(groups)
+    kl_key, kl_coef = "algorithm.kl_ctrl.kl_coef", config.algorithm.kl_ctrl.kl_coef
+    # A saved config lists every key, so a file's default value says nothing about intent.
+    is_wanted = kl_key in chosen and not (chosen[kl_key][0].from_file and kl_coef == FIELDS[kl_key].default)
+    if is_wanted and kl_coef > 0 and not config.uses_reference:
+        yield (
+            f"{kl_key} is set, but no KL term is on. Up to verl 0.3 it applied by default; "
+            "for that, add algorithm.use_kl_in_reward=true."
+        )
+    if config.trainer.resume_from_path and config.trainer.resume_mode != "resume_path":
+        yield "trainer.resume_from_path is not used unless trainer.resume_mode=resume_path."

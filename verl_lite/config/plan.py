@@ -1,0 +1,165 @@
+"""The batch plan: the one place where batch sizes are divided. Rules check it, `check` prints it, workers read it."""
+
+from dataclasses import asdict, dataclass
+from math import ceil
+from typing import Any
+
+from verl_lite.config.keys import value_of
+from verl_lite.config.roles import ACTOR
+from verl_lite.config.schema import Config
+
+ROLLOUT = "actor_rollout_ref.rollout"
+REF = "actor_rollout_ref.ref"
+REWARD_MODEL = "reward.reward_model"
+
+
+@dataclass(frozen=True)
+class PassPlan:
+    """How one kind of pass is spread over the ranks and cut into micro-batches. Exactly one of the limits is set."""
+
+    sequence_parallel: int = 1
+    data_parallel: int = 1
+    max_rows: int | None = None
+    max_tokens: int | None = None
+    rows_per_rank: int = 1  # On average: ranks are balanced by tokens. For an update, this counts one mini-batch.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`passes` holds those in use of: actor, log_prob, ref, critic, values, reward_model."""
+
+    world_size: int
+    prompts: int
+    sequences: int
+    actor_updates: int
+    passes: dict[str, PassPlan]
+    critic_updates: int = 0
+
+
+@dataclass(frozen=True)
+class PassKeys:
+    """The keys that size one pass. `micro` is the global form; `micro + "_per_gpu"` is the other."""
+
+    micro: str
+    dynamic: str
+    budget: str
+    ulysses: str | None
+    mini: str | None = None
+    fallback_micro: str | None = None
+
+
+def _update_keys(role: str) -> PassKeys:
+    return PassKeys(
+        micro=f"{role}.ppo_micro_batch_size",
+        dynamic=f"{role}.use_dynamic_bsz",
+        budget=f"{role}.ppo_max_token_len_per_gpu",
+        ulysses=f"{role}.ulysses_sequence_parallel_size",
+        mini=f"{role}.ppo_mini_batch_size",
+    )
+
+
+def _log_prob_keys(role: str, model: str) -> PassKeys:
+    return PassKeys(
+        micro=f"{role}.log_prob_micro_batch_size",
+        dynamic=f"{role}.log_prob_use_dynamic_bsz",
+        budget=f"{role}.log_prob_max_token_len_per_gpu",
+        ulysses=f"{model}.ulysses_sequence_parallel_size",
+    )
+
+
+def passes_in_use(config: Config) -> dict[str, PassKeys]:
+    passes = {"actor": _update_keys(ACTOR), "log_prob": _log_prob_keys(ROLLOUT, ACTOR)}
+    if config.uses_reference:
+        # Under LoRA the reference is the actor with its adapter off, so it has the actor's layout.
+        passes["ref"] = _log_prob_keys(REF, ACTOR if config.actor_rollout_ref.model.uses_lora else REF)
+    if config.uses_critic:
+        critic = passes["critic"] = _update_keys("critic")
+        passes["values"] = PassKeys(
+            micro="critic.forward_micro_batch_size",
+            dynamic=critic.dynamic,
+            budget="critic.forward_max_token_len_per_gpu",
+            ulysses=critic.ulysses,
+            fallback_micro=critic.micro,
+        )
+    if config.reward.reward_model.enable:
+        passes["reward_model"] = PassKeys(
+            micro=f"{REWARD_MODEL}.micro_batch_size",
+            dynamic=f"{REWARD_MODEL}.use_dynamic_bsz",
+            budget=f"{REWARD_MODEL}.forward_max_token_len_per_gpu",
+            ulysses=None,
+        )
+    return passes
+
+
+def world_is_known(config: Config) -> bool:
+    """False until the pre-flight has counted the GPUs."""
+    return config.trainer.n_gpus_per_node is not None or config.trainer.device == "cpu"
+
+
+def plan_pass(config: Config, keys: PassKeys) -> PassPlan:
+    ulysses = value_of(config, keys.ulysses) if keys.ulysses else 1
+    # The floors at 1, here and below, matter only while the world size is unknown.
+    data_parallel = max(1, config.trainer.world_size // ulysses)
+    prompts = value_of(config, keys.mini) if keys.mini else config.data.train_batch_size
+    rows_per_rank = ceil(prompts * config.actor_rollout_ref.rollout.n / data_parallel)
+    max_rows = None if value_of(config, keys.dynamic) else _micro_rows(config, keys, data_parallel)
+    max_tokens = value_of(config, keys.budget) * ulysses if max_rows is None else None
+    return PassPlan(ulysses, data_parallel, max_rows, max_tokens, rows_per_rank)
+
+
+def _micro_rows(config: Config, keys: PassKeys, data_parallel: int) -> int | None:
+    for key in filter(None, [keys.micro, keys.fallback_micro]):
+        if (per_rank := value_of(config, f"{key}_per_gpu")) is not None:
+            return per_rank
+        if (overall := value_of(config, key)) is not None:
+            return max(1, overall // data_parallel)
+    return None
+
+
+def make_plan(config: Config) -> Plan:
+    prompts, actor, critic = config.data.train_batch_size, config.actor_rollout_ref.actor, config.critic
+    return Plan(
+        world_size=config.trainer.world_size,
+        prompts=prompts,
+        sequences=prompts * config.actor_rollout_ref.rollout.n,
+        actor_updates=prompts // actor.ppo_mini_batch_size * actor.ppo_epochs,
+        critic_updates=prompts // critic.ppo_mini_batch_size * critic.ppo_epochs if config.uses_critic else 0,
+        passes={name: plan_pass(config, keys) for name, keys in passes_in_use(config).items()},
+    )
+
+
+def total_steps(config: Config, train_rows: int) -> int:
+    """An epoch's last partial batch is dropped. Under dynamic sampling this counts one try a step."""
+    batches = train_rows // (config.data.gen_batch_size or config.data.train_batch_size)
+    return config.trainer.total_training_steps or batches * config.trainer.total_epochs
+
+
+def plan_summary(config: Config, train_rows: int | None) -> dict[str, Any]:
+    """The plan as JSON. What depends on data that has not been read is null."""
+    summary = asdict(make_plan(config))
+    for one in summary["passes"].values():
+        one["micro_batches_per_rank"] = one["max_rows"] and ceil(one["rows_per_rank"] / one["max_rows"])
+    steps = config.trainer.total_training_steps if train_rows is None else total_steps(config, train_rows)
+    return summary | {"train_rows": train_rows, "total_steps": steps}
+
+
+def describe_plan(config: Config, train_rows: int | None) -> str:
+    plan = plan_summary(config, train_rows)
+    assumed = "" if world_is_known(config) else " (1 a node assumed: trainer.n_gpus_per_node is not set)"
+    updates = f"{plan['actor_updates']} actor" + (f", {plan['critic_updates']} critic" if config.uses_critic else "")
+    steps, n = plan["total_steps"], config.actor_rollout_ref.rollout.n
+    facts = {
+        "ranks": f"{plan['world_size']}{assumed}",
+        "each step": f"{plan['prompts']} prompts x {n} = {plan['sequences']} sequences",
+        "updates a step": updates,
+        "total steps": f"{config.trainer.total_epochs} epochs of the data" if steps is None else steps,
+    }
+    lines = ["Batch plan", *(f"  {name:<16}{fact}" for name, fact in facts.items())]
+    lines.append(f"  {'pass':<16}{'data x sequence':<17}{'rows a rank':<13}micro-batches a rank")
+    for name, one in plan["passes"].items():
+        cut = f"{one['micro_batches_per_rank']}, of at most {one['max_rows']} rows"
+        if one["max_tokens"]:
+            cut = f"as needed, of at most {one['max_tokens']} tokens"
+        layout = f"{one['data_parallel']} x {one['sequence_parallel']}"
+        lines.append(f"  {name:<16}{layout:<17}{one['rows_per_rank']:<13}{cut}")
+    return "\n".join(lines)

@@ -1,0 +1,139 @@
+"""Combinations of values that cannot work. A rule yields its violations, each with the overrides that mend it."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+
+from verl_lite import registry
+from verl_lite.config import batch_rules
+from verl_lite.config.keys import value_of
+from verl_lite.config.plan import REWARD_MODEL, ROLLOUT
+from verl_lite.config.roles import ACTOR
+from verl_lite.config.schema import Config
+from verl_lite.config.violations import Violation, preferred_fix, refuse, violation
+
+
+def check_rules(config: Config) -> None:
+    """Raise a ConfigError that lists every violation."""
+    refuse(find_violations(config))
+
+
+def find_violations(config: Config) -> list[Violation]:
+    violations = list(_run_rules(config))
+    preferred = preferred_fix(violations)
+    unfixable = sum(not found.fixes for found in violations)
+    for found in violations:
+        # An alternative is offered only if it works together with the other preferred fixes.
+        others = {key: value for key, value in preferred.items() if found.fixes and key not in found.fixes[0]}
+        found.fixes[1:] = [
+            fix for fix in found.fixes[1:] if len(list(_run_rules(config.with_values(others | fix)))) == unfixable
+        ]
+    return violations
+
+
+def _run_rules(config: Config) -> Iterator[Violation]:
+    """Each rule sees the config with the earlier rules' fixes applied, so the fixes pass when pasted together."""
+    for rule in RULES:
+        violations = list(rule(config))
+        yield from violations
+        if fix := preferred_fix(violations):
+            config = config.with_values(fix)
+
+
+def _algorithm_names(config: Config) -> Iterator[Violation]:
+    if config.actor_rollout_ref.model.external_lib:
+        return  # It may register more names, and is imported later.
+    names_by_key = {
+        "algorithm.adv_estimator": sorted({*registry.BUILT_IN_ESTIMATORS, *registry.estimators}),
+        f"{ACTOR}.policy_loss.loss_mode": sorted({*registry.BUILT_IN_LOSSES, *registry.policy_losses}),
+    }
+    for key, names in names_by_key.items():
+        if (name := value_of(config, key)) not in names:
+            reason = (
+                f"{name!r} is not one of {', '.join(names)}. "
+                "To add your own, register it in a module named by actor_rollout_ref.model.external_lib."
+            )
+            yield violation(key, reason, *get_close_matches(name.lower(), names, n=1, cutoff=0.8))
+
+
+def _groups(config: Config) -> Iterator[Violation]:
+    rollout, estimator = config.actor_rollout_ref.rollout, config.algorithm.adv_estimator
+    needs_group = estimator in registry.GROUP_ESTIMATORS
+    filters = config.algorithm.filter_groups.enable
+    user = "algorithm.filter_groups.enable" if filters and not needs_group else f"algorithm.adv_estimator={estimator}"
+    if rollout.n == 1 and (needs_group or filters):
+        reason = f"{user} compares a prompt's responses, and a group of 1 has no baseline."
+        yield violation(f"{ROLLOUT}.n", reason, 2, 8)
+    if needs_group or filters or estimator == "remax":
+        reason = f"greedy decoding gives a prompt the same response every time, so {user} has nothing to compare."
+        if not rollout.do_sample:
+            yield violation(f"{ROLLOUT}.do_sample", reason, True)
+        if rollout.temperature == 0:
+            yield violation(f"{ROLLOUT}.temperature", reason, 1.0)
+
+
+def _rollout(config: Config) -> Iterator[Violation]:
+    rollout, longest = config.actor_rollout_ref.rollout, config.max_sequence_length
+    if rollout.name == "hf" and rollout.tensor_model_parallel_size > 1:
+        reason = f"it is {rollout.tensor_model_parallel_size}, but {ROLLOUT}.name=hf keeps a whole model on each rank."
+        yield violation(f"{ROLLOUT}.tensor_model_parallel_size", reason, 1)
+    if rollout.max_model_len is not None and rollout.max_model_len < longest:
+        reason = f"{rollout.max_model_len} is below data.max_prompt_length + data.max_response_length = {longest}."
+        yield violation(f"{ROLLOUT}.max_model_len", reason, longest, None)
+
+
+def _reward(config: Config) -> Iterator[Violation]:
+    model, shaping = config.reward.reward_model, config.reward.reward_kwargs
+    if model.enable and not model.model_path:
+        yield violation(f"{REWARD_MODEL}.model_path", f"{REWARD_MODEL}.enable needs a model: name its folder here.")
+    buffer, limit = shaping.overlong_buffer_cfg, shaping.max_resp_len
+    if buffer.enable and not 0 < buffer.len <= limit:
+        reason = f"{buffer.len} is not between 1 and reward.reward_kwargs.max_resp_len={limit}."
+        yield violation(
+            "reward.reward_kwargs.overlong_buffer_cfg.len", reason, min(buffer.len or limit // 4, limit) or 1
+        )
+
+
+def _data(config: Config) -> Iterator[Violation]:
+    data, batch = config.data, config.data.train_batch_size
+    if not data.train_files:
+        yield violation("data.train_files", "it names no file.")
+    if data.gen_batch_size not in (None, batch) and not config.algorithm.filter_groups.enable:
+        reason = (
+            f"{data.gen_batch_size} differs from data.train_batch_size={batch}, "
+            "which has a meaning only with algorithm.filter_groups.enable=true."
+        )
+        yield violation("data.gen_batch_size", reason, None)
+    if data.train_max_samples != -1 and data.train_max_samples < batch:
+        reason = f"{data.train_max_samples} rows do not fill one batch of data.train_batch_size={batch}."
+        yield violation("data.train_max_samples", reason, batch, -1)
+    if data.val_max_samples != -1 and data.val_max_samples < 1:
+        yield violation("data.val_max_samples", f"{data.val_max_samples} is neither positive nor -1 (all rows).", -1)
+
+
+def _trainer(config: Config) -> Iterator[Violation]:
+    trainer = config.trainer
+    if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
+        reason = "resume_path needs trainer.resume_from_path to name a global_step_N folder."
+        yield violation("trainer.resume_mode", reason, "auto")
+    if trainer.val_only and not config.data.val_files:
+        yield violation("trainer.val_only", "there is nothing to validate on: data.val_files is empty.")
+    if trainer.best_checkpoint_metric and not config.data.val_files:
+        yield violation("trainer.best_checkpoint_metric", "it needs validation, but data.val_files is empty.", None)
+    elif trainer.best_checkpoint_metric and trainer.test_freq < 1:
+        reason = f"{trainer.test_freq} never validates a trained model, which trainer.best_checkpoint_metric needs."
+        yield violation("trainer.test_freq", reason, trainer.save_freq if trainer.save_freq > 0 else 10)
+
+
+# A rule comes after those whose fixes can change its outcome.
+RULES = (
+    _algorithm_names,
+    _groups,
+    _rollout,
+    batch_rules.parallel_sizes,
+    batch_rules.mini_batches,
+    batch_rules.micro_batches,
+    batch_rules.token_budgets,
+    _reward,
+    _data,
+    _trainer,
+)

@@ -1,0 +1,245 @@
+"""Every key of verl 0.1 to 0.9.1 that the schema lacks, and what becomes of it. docs/from-verl.md is made from this.
+
+An entry covers the key and everything under it; the longest match wins. `{a,b}` expands as in a shell.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from verl_lite.config.plan import REF, REWARD_MODEL, ROLLOUT
+from verl_lite.config.roles import ACTOR
+from verl_lite.config.schema import Config
+
+MODEL = "actor_rollout_ref.model"
+ROLES = f"{{{ACTOR},{REF},critic,{REWARD_MODEL}}}"
+MODELS = f"{{{MODEL},critic.model,{REWARD_MODEL}}}"
+FSDP = f"{{{ACTOR}.fsdp_config,{REF}.fsdp_config,critic.fsdp,{REWARD_MODEL}.fsdp}}"
+TRAINED = f"{{{ACTOR},critic}}"
+
+# Applied again until no entry matches, so an old section's keys need no entries of their own.
+RENAMED = {
+    f"{ACTOR}.grad_clip": f"{ACTOR}.optim.clip_grad",
+    f"{ACTOR}.optim.warmup_style": f"{ACTOR}.optim.lr_scheduler_type",
+    f"{ACTOR}.checkpoint.contents": f"{ACTOR}.checkpoint.save_contents",
+    f"{ACTOR}.policy_loss.tau_pos": f"{ACTOR}.tau_pos",
+    f"{ACTOR}.policy_loss.tau_neg": f"{ACTOR}.tau_neg",
+    f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size": f"{ACTOR}.ulysses_sequence_parallel_size",
+    f"{REF}.fsdp_config.ulysses_sequence_parallel_size": f"{REF}.ulysses_sequence_parallel_size",
+    f"{ROLLOUT}.prompt_length": "data.max_prompt_length",
+    f"{ROLLOUT}.response_length": "data.max_response_length",
+    f"{{{ROLLOUT},data}}.trust_remote_code": f"{MODEL}.trust_remote_code",
+    f"{ROLES}.rollout_n": f"{ROLLOUT}.n",
+    f"{{{TRAINED}.data_loader_seed,{FSDP}.seed,{ROLLOUT}.seed}}": "trainer.seed",
+    "critic.grad_clip": "critic.optim.clip_grad",
+    "critic.optim.warmup_style": "critic.optim.lr_scheduler_type",
+    "critic.model.fsdp_config": "critic.fsdp",
+    "critic.fsdp.ulysses_sequence_parallel_size": "critic.ulysses_sequence_parallel_size",
+    "custom_reward_function": "reward.custom_reward_function",
+    "reward_manager": "reward.reward_manager",
+    "{reward_model.,}sandbox_fusion": "reward.sandbox_fusion",
+    "reward_model": REWARD_MODEL,
+    "reward_model.model": REWARD_MODEL,
+    "reward_model.model.path": f"{REWARD_MODEL}.model_path",
+    "reward_model.model.fsdp_config": f"{REWARD_MODEL}.fsdp",
+    "reward_model.num_workers": "reward.num_workers",
+    "reward_model.reward_manager": "reward.reward_manager.name",
+    "reward_model.reward_kwargs": "reward.reward_kwargs",
+    "reward_model.overlong_buffer": "reward.reward_kwargs.overlong_buffer_cfg",
+    "algorithm.rollout_is_threshold": "algorithm.rollout_correction.rollout_is_threshold",
+    "trainer.val_generations_to_log_to_wandb": "trainer.log_val_generations",
+}
+
+RENAMED_VALUES: dict[str, dict[Any, Any]] = {
+    "trainer.logger": {"tracking": "wandb"},
+    "trainer.resume_from_path": {False: None},
+}
+
+UNSUPPORTED_VALUES = {
+    f"{ROLLOUT}.name": {"sglang": "SGLang", "sglang_async": "SGLang", "trtllm": "TensorRT-LLM"},
+    "trainer.device": {"npu": "Training on Ascend NPUs"},
+    "reward.reward_manager.name": {"gdpo": "GDPO", "remote": "Remote scoring", "rate_limited": "Rate-limited scoring"},
+}
+
+# Why they have no effect -> the keys.
+NO_EFFECT = {
+    "sequences are always packed, prompts shared, ranks balanced and logits chunked": f"""
+        {{{MODELS},{ACTOR}}}.{{use_remove_padding,use_fused_kernels}} {ACTOR}.use_prefix_grouper trainer.balance_batch
+        {MODELS}.{{use_liger,fused_kernel_options,tiled_mlp}} {MODELS}.override_config.attn_implementation
+        {{{ROLES},{FSDP}}}.{{entropy_from_logits_with_chunking,entropy_from_logits_chunk_size,entropy_checkpointing}}
+        {{{ROLES},{FSDP}}}.{{use_torch_compile,pad_to_length,pad_to_length_bucket}}""",
+    "FSDP2 is set up one way; to save memory use param_offload and optimizer_offload": f"""
+        {FSDP}.{{grad_offload,offload_policy,wrap_policy,forward_prefetch,forward_only,use_orig_params,turbo_config}}
+        {FSDP}.use_no_sync_for_gradient_accumulation {MODELS}.{{enable_activation_offload,use_shm}}""",
+    "trained weights and gradients are always kept in fp32, and trainer.precision sets the compute type": f"""
+        {FSDP}.{{model_dtype,mixed_precision.reduce_dtype,mixed_precision.buffer_dtype}} {MODEL}.torch_dtype""",
+    "the rollout runs inside each worker and gets its weights tensor by tensor, with LoRA merged": f"""
+        {ROLLOUT}.{{mode,load_format,layered_summon,multi_stage_wake_up,checkpoint_engine,skip_tokenizer_init}}
+        {ROLLOUT}.{{update_weights_bucket_megabytes,cudagraph_capture_sizes,scheduling_policy,agent.num_workers}}
+        {ROLLOUT}.{{ray_actor_max_concurrency,external_kv_cache_invalidation,standalone_gpu_memory_utilization}}
+        {ROLLOUT}.{{calculate_log_probs,n_gpus_per_node,micro_batch_size}}
+        {ROLLOUT}.engine_kwargs.{{swap_space,vllm.swap_space,vllm.disable_mm_preprocessor_cache}}
+        {MODEL}.lora.{{merge,resync_base}}""",
+    "the reward model is a transformers classifier on the training devices, with its own tokenizer": f"""
+        {REWARD_MODEL}.{{rollout,enable_resource_pool,n_gpus_per_node,nnodes,input_tokenizer,use_reward_loop}}
+        {REWARD_MODEL}.{{launch_reward_fn_async,ulysses_sequence_parallel_size,param_offload,fsdp.min_num_params}}""",
+    "prompts are read once, up front, and validation is batched by the rollout": """
+        data.{val_batch_size,validation_shuffle,dataloader_num_workers,filter_overlong_prompts_workers,use_shm}
+        data.{return_raw_chat,return_raw_input_ids,return_full_prompt,cache_dir}
+        algorithm.filter_groups.max_inflight_gen_batches""",
+    "one checkpoint folder holds actor and critic, and trainer.max_actor_ckpt_to_keep prunes it": f"""
+        critic.checkpoint.{{contents,save_contents}} {TRAINED}.checkpoint.{{async_save,strict}}
+        trainer.{{max_critic_ckpt_to_keep,remove_previous_ckpt_in_save,del_local_ckpt_after_load,esi_redundant_time}}""",
+    "verl's profilers, traces and extra metrics are absent": f"""
+        {{{ROLES},{ROLLOUT},actor_rollout_ref}}.profiler global_profiler
+        trainer.{{profile_steps,profile_continuous_steps,npu_profile,controller_nsight_options,worker_nsight_options}}
+        {ROLLOUT}.{{trace,prometheus,disable_log_stats,moe_load_balance_metrics_interval}}
+        {ACTOR}.{{calculate_entropy,calculate_sum_pi_squared}} reward.reward_kwargs.overlong_buffer_cfg.log""",
+    "Ray, timeouts (see watchdog.*) and verl's internals are managed here": f"""
+        {{ray_kwargs.,}}ray_init.{{num_cpus,timeline_json_file,include_dashboard,runtime_env.py_executable}}
+        ray_kwargs.{{timeline_json_file,ray_init.runtime_env.env_vars.TRANSFER_QUEUE_ENABLE}} transfer_queue hydra
+        {{actor_rollout_ref,critic}}.nccl_timeout {TRAINED}.optim.total_training_steps
+        trainer.{{ray_wait_register_center_timeout,use_legacy_worker_impl,use_v1}}""",
+    "they tune a feature that is off": f"""
+        {ROLLOUT}.{{multi_turn,disaggregation,skip_dump_dir,engine_kwargs.sglang,engine_kwargs.trtllm,mtp}}
+        {{{ACTOR},{ACTOR}.policy_loss}}.{{clip_cov_ratio,clip_cov_lb,clip_cov_ub,kl_cov_ratio,ppo_kl_coef,dro_beta}}
+        {MODELS}.{{mtp,lora}} {ROLES}.router_replay critic.model.{{lora_alpha,target_modules,exclude_modules}}
+        algorithm.{{pf_ppo,gdpo_reward_keys,gdpo_reward_weights}} distillation skip trainer.v1
+        algorithm.rollout_correction.{{rollout_rs_threshold,rollout_rs_threshold_lower,loss_type}}
+        data.{{image_patch_size,return_multi_modal_inputs,mm_processor_kwargs}}
+        reward.{{sandbox_fusion,reward_manager.module.name}} {REWARD_MODEL}.reward_loop_class_name""",
+}
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """Keys that are refused unless their value is null or one of `harmless`, which starts with verl's default."""
+
+    feature: str
+    keys: str
+    harmless: tuple[Any, ...] = ()
+    harmless_if: Callable[[Any, Config], bool] | None = None
+    advice: str = ""
+    # A copy of verl's config file lists the key at its default, but an override shows that the feature is wanted.
+    harmless_only_in_files: bool = False
+
+
+OFF = (False,)
+UNSUPPORTED = (
+    Unsupported("Megatron or another engine than FSDP", f"{{{ROLES},{FSDP}}}.strategy", ("fsdp", "fsdp2")),
+    Unsupported(
+        "Megatron or another engine than FSDP",
+        f"{ROLES}.{{megatron,veomni,torchtitan,mindspeed,load_weight}} model_engine",
+        ("dp",),
+    ),
+    Unsupported(
+        "Megatron's LoRA", f"{MODELS}.lora.{{rank,adapter_path}}", (0,), advice=f"Use {MODEL}.lora_rank and its kin."
+    ),
+    Unsupported("LoRA on the critic", "critic.model.{lora_rank,lora_adapter_path}", (0,)),
+    Unsupported(
+        "Training on images, video or audio",
+        f"data.{{image_key,video_key,audio_key}} {ACTOR}.freeze_vision_tower {ROLLOUT}.limit_images",
+        ("images", "videos", "audios", False),
+        harmless_only_in_files=True,
+    ),
+    Unsupported(
+        "Multi-turn rollout and tool use",
+        f"""{ROLLOUT}.multi_turn.{{enable,interaction_config_path}} {ROLLOUT}.{{chat_scheduler,router_config_path}}
+        {{data,{ROLLOUT}.multi_turn}}.{{tool_config_path,function_tool_path}} {ROLLOUT}.agent""",
+        (False, "single_turn_agent"),
+    ),
+    Unsupported(
+        "Rollout on separate GPUs", f"{ROLLOUT}.{{nnodes,disaggregation.enabled}} rollout async_training", (0,)
+    ),
+    Unsupported("Rollout on separate GPUs", "actor_rollout_ref.hybrid_engine", (True,)),
+    Unsupported("Asynchronous training", "trainer.v1.{trainer_mode,sampler.custom_sampler}", ("sync",)),
+    Unsupported("Refilling failed groups", "trainer.v1.sampler.sync_refill_failed_groups", OFF),
+    Unsupported(
+        "Data, expert or pipeline parallelism inside a rollout engine",
+        f"{ROLLOUT}.{{data_parallel_size,expert_parallel_size,pipeline_model_parallel_size}}",
+        (1,),
+    ),
+    Unsupported("Dropping slow responses", f"{ROLLOUT}.over_sample_rate", (0,)),
+    Unsupported("Replaying saved rollouts", f"{ROLLOUT}.skip_rollout skip.{{rollout,rollout_tq}}.enable", OFF),
+    Unsupported("FIRE sampling", f"{ROLLOUT}.use_fire_sampling", OFF),
+    Unsupported("A repetition penalty", f"{ROLLOUT}.repetition_penalty", (1,)),
+    Unsupported(
+        "Another kind of rollout log-prob", f"{ROLLOUT}.{{logprobs_mode,topk_log_probs}}", ("processed_logprobs", 0)
+    ),
+    Unsupported("Quantization", f"{ROLLOUT}.{{quantization,quantization_config_file}} {FSDP}.qat.enable", (False, [])),
+    Unsupported("Multi-token prediction", f"{{{MODELS},{ROLLOUT}}}.mtp.enable", OFF),
+    Unsupported(
+        "Router replay", f"{ROLES}.router_replay.mode {ROLLOUT}.enable_rollout_routing_replay", ("disabled", False)
+    ),
+    Unsupported("Bitwise determinism on GPUs", f"{{{FSDP},{ROLLOUT}}}.{{full_determinism,batch_invariant}}", OFF),
+    Unsupported(
+        "A compute type for one role",
+        f"{FSDP}.{{dtype,mixed_precision.param_dtype}} {ROLLOUT}.dtype",
+        ("bfloat16", "bf16"),
+        lambda value, config: value in ("float32", "fp32") and config.trainer.precision == "fp32",
+        advice="trainer.precision sets bf16 or fp32 for all of them.",
+    ),
+    Unsupported(
+        "An optimizer other than plain AdamW",
+        f"{TRAINED}.optim.{{optimizer,optimizer_impl,override_optimizer_config}}",
+        ("AdamW", "torch.optim"),
+    ),
+    Unsupported("Counting warm-up steps from 1", f"{TRAINED}.optim.zero_indexed_step", (True,)),
+    Unsupported("Distillation", "distillation.enabled", OFF),
+    Unsupported("PF-PPO", "algorithm.use_pf_ppo", OFF),
+    Unsupported(
+        "Rejection sampling, bypass mode or score centering",
+        "algorithm.rollout_correction.{rollout_rs,rollout_token_veto_threshold,bypass_mode,score_centering}",
+        OFF,
+    ),
+    Unsupported(
+        "This older form of importance sampling",
+        f"{ACTOR}.tis_imp_ratio_cap algorithm.rollout_is",
+        (-1, False),
+        advice="Use algorithm.rollout_correction.rollout_is=token and its rollout_is_threshold.",
+    ),
+    Unsupported("A custom dataset or sampler class", "data.{custom_cls,custom_dataloader,sampler,datagen}"),
+    Unsupported("Sandbox Fusion", "reward.sandbox_fusion.url", advice="Call it from a custom_reward_function."),
+    Unsupported(
+        "A custom reward manager",
+        f"""reward.{{preset,reward_manager.source,reward_manager.module.path}}
+        {REWARD_MODEL}.reward_loop_{{source,module_path}}""",
+        ("register",),
+        advice="Use a custom_reward_function.",
+    ),
+    Unsupported("Changing the reward model's config", f"{REWARD_MODEL}.override_config"),
+    Unsupported(
+        "A reference model, tokenizer or model config apart from the actor's",
+        f"{REF}.model.path data.tokenizer critic.model.tokenizer_path {MODELS}.hf_config_path",
+        harmless_if=lambda value, config: value == config.actor_rollout_ref.model.path,
+    ),
+    Unsupported(
+        "A library or chat template for one role",
+        f"{{critic.model,{REWARD_MODEL}}}.external_lib critic.model.custom_chat_template",
+        harmless_if=lambda value, config: value == config.actor_rollout_ref.model.external_lib,
+        advice=f"{MODEL}.external_lib serves all roles.",
+    ),
+    Unsupported(
+        "A loss scale for the critic alone",
+        "critic.loss_scale_factor",
+        harmless_if=lambda value, config: value == config.actor_rollout_ref.actor.loss_scale_factor,
+    ),
+    Unsupported(
+        "Switching the critic apart from the estimator",
+        "critic.enable",
+        harmless_if=lambda value, config: value == config.uses_critic,
+        advice="There is a critic exactly when algorithm.adv_estimator=gae.",
+    ),
+    Unsupported(
+        "Resuming a part of a checkpoint",
+        f"{TRAINED}.checkpoint.load_contents",
+        harmless_if=lambda value, _: all(part in str(value) for part in ("model", "optimizer", "extra")),
+        advice="Export the checkpoint and train from the export.",
+    ),
+    Unsupported("HDFS or a checkpoint callback", "trainer.{default_hdfs_dir,checkpoint_callback_class}"),
+    Unsupported(
+        "Setting up Ray from the config",
+        "{ray_kwargs.,}ray_init",
+        advice="Export the variables, RAY_ADDRESS among them, before the launch.",
+    ),
+)
