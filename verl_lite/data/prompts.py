@@ -35,7 +35,7 @@ class Prompt:
 
 
 class PromptSet:
-    """Prompts by index. They are held pickled: that halves their memory, and no caller can change one for the next."""
+    """Prompts by index. They are held pickled: that saves memory, and no caller can change one for the next."""
 
     def __init__(self, pickled: list[bytes]) -> None:
         self._pickled = pickled

@@ -108,7 +108,8 @@ def _messages(prompt: Any) -> list[Record]:
         messages = [{"role": "user", "content": prompt}]
     else:
         messages = [_message(turn) for turn in (prompt if isinstance(prompt, list) else filter(None, [prompt]))]
-    if not any(message["content"].strip() for message in messages):
+    questions = [message for message in messages if message["role"] == "user"] or messages
+    if not any(message["content"].strip() for message in questions):
         raise BadRow("the prompt is empty")
     return messages
 

@@ -6,7 +6,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -112,14 +112,16 @@ class TableReader:
         self._file, self._prompt_key = file, prompt_key
         self._separators = dict.fromkeys([separator, ",", ";", "\t", "|"])
         self._row_chars = 0
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS + 1))
 
     def __iter__(self) -> Iterator[Record]:
-        if not (header := self._find_header()):
+        top = list(islice(self._read_lines(), HEADER_SEARCH_LINES))
+        if not any(line.strip() for line in top):
             return
-        (names, dialect), header_line = header, self.line
-        rows = csv.reader(self._lines(), strict=True, **dialect)
-        self.line, self._row_chars = header_line + 1, 0
+        names, dialect = self._find_header(top)
+        header_line = self.line
+        rows = csv.reader(self._within_limit(chain(top[header_line:], self._read_lines())), strict=True, **dialect)
+        self.line += 1
         try:
             for cells in rows:
                 check_text("".join(cells))
@@ -131,30 +133,42 @@ class TableReader:
             fix = 'quote the whole cell, and write a quote inside it as ""'
             raise BadRow(f"its quotes do not pair up ({error}); {fix}") from None
 
-    def _lines(self) -> Iterator[str]:
+    def _read_lines(self) -> Iterator[str]:
         while line := self._file.readline(MAX_ROW_CHARS + 1):
+            yield line.removeprefix("\ufeff")
+            if len(line) > MAX_ROW_CHARS:
+                return  # `_within_limit` refuses it, so the rest need not be read.
+
+    def _within_limit(self, lines: Iterator[str]) -> Iterator[str]:
+        for line in lines:
             self._row_chars += len(line)
             if self._row_chars > MAX_ROW_CHARS:
                 raise BadRow(TOO_LARGE)
-            yield line.removeprefix("\ufeff")
+            yield line
 
-    def _find_header(self) -> tuple[list[str], dict[str, Any]] | None:
-        first = ""
-        for number, line in enumerate(islice(self._lines(), HEADER_SEARCH_LINES), start=1):
-            first = first or line.strip()
-            for separator in self._separators:
-                names = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-                if plain_name(self._prompt_key) in map(plain_name, names):
-                    self.line = number
-                    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-                        raise BadRow(f"the header names {repeated[0]!r} twice; rename one")
-                    return names, {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
-        if not first:
-            return None
-        raise BadRow(
-            f"none of the first {HEADER_SEARCH_LINES} lines is a header with a column {self._prompt_key!r}; "
-            f"the file starts with {preview(first)}. Set data.prompt_key to the column that holds the prompts"
-        )
+    def _find_header(self, top: list[str]) -> tuple[list[str], dict[str, Any]]:
+        names: list[str] = []
+        for number, line in enumerate(top, start=1):
+            splits = [(separator, self._as_header(line, separator)) for separator in self._separators]
+            separator, cells = max(splits, key=lambda split: len(split[1]))
+            if len(cells) > len(names):  # A title may be the word "Prompt" too, so the wider line wins.
+                self.line, names = number, cells
+                dialect = {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
+            elif names and any(character.isalnum() for character in line):
+                break
+        if not names:
+            raise BadRow(
+                f"none of the first {HEADER_SEARCH_LINES} lines is a header with a column {self._prompt_key!r}; the "
+                f"file starts with {preview(''.join(top).strip())}. Set data.prompt_key to the column of prompts"
+            )
+        if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+            raise BadRow(f"the header names {repeated[0]!r} twice; rename one")
+        return names, dialect
+
+    def _as_header(self, line: str, separator: str) -> list[str]:
+        cells = next(csv.reader([line[:CHUNK_CHARS]], delimiter=separator, skipinitialspace=True))
+        names = [cell.strip() for cell in cells]
+        return names if plain_name(self._prompt_key) in map(plain_name, names) else []
 
     def _record(self, names: list[str], cells: list[str], separator: str) -> Record:
         if any(names[len(cells) :]) or any(cell.strip() for cell in cells[len(names) :]):
