@@ -1,10 +1,10 @@
 """The rules of docs/batch-sizes.md: everything that has to divide, or to fit."""
 
 from collections.abc import Iterator
-from math import ceil, gcd, isqrt, lcm
+from math import gcd, isqrt, lcm
 
 from verl_lite.config.keys import value_of
-from verl_lite.config.plan import REF, REWARD_MODEL, ROLLOUT, passes_in_use, plan_pass, world_is_known
+from verl_lite.config.plan import REF, REWARD_MODEL, ROLLOUT, ceil_div, passes_in_use, plan_pass, world_is_known
 from verl_lite.config.roles import ACTOR
 from verl_lite.config.schema import Config
 from verl_lite.config.violations import Violation, violation
@@ -91,7 +91,7 @@ def micro_batches(config: Config) -> Iterator[Violation]:
         elif size % unit:
             reason = f"{size} sequences do not divide over {divisor}: {size} % {unit} = {size % unit}."
             fixes = violation(keys.micro, reason, *_multiples(size, unit)).fixes
-            yield Violation(keys.micro, reason, [*fixes, {keys.micro: None, local_key: ceil(size / unit)}])
+            yield Violation(keys.micro, reason, [*fixes, {keys.micro: None, local_key: ceil_div(size, unit)}])
 
 
 def token_budgets(config: Config) -> Iterator[Violation]:
@@ -106,7 +106,7 @@ def token_budgets(config: Config) -> Iterator[Violation]:
         if plan.max_tokens is not None and plan.max_tokens < longest:
             budget = f"{value_of(config, keys.budget)} tokens x Ulysses size {plan.sequence_parallel}"
             reason = f"{budget} = {plan.max_tokens} cannot hold the longest sequence, {longest} ({source})."
-            yield violation(keys.budget, reason, ceil(longest / plan.sequence_parallel))
+            yield violation(keys.budget, reason, ceil_div(longest, plan.sequence_parallel))
 
 
 def _ranks(config: Config) -> str:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
+from hydra.core.utils import setup_globals
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-from omegaconf.grammar_parser import parse
 from pydantic import ValidationError
 
 from verl_lite.config import verl_names
@@ -22,10 +22,12 @@ from verl_lite.config.violations import Violation, as_text, refuse
 from verl_lite.resources import shipped_folder
 
 logger = logging.getLogger("verl_lite")
+setup_globals()  # Hydra's own resolvers, such as `${now:%H-%M}`.
 OmegaConf.register_new_resolver("configs_dir", lambda: str(shipped_folder("configs")), replace=True)
 
 # A current name -> the settings in force for it, one for each name that it was given under.
 Chosen = dict[str, list[Setting]]
+DEFAULTS = {key: f"${{{other}}}" if (other := followed_key(key)) else field.default for key, field in FIELDS.items()}
 BAD_INTERPOLATION = (OmegaConfBaseException, RecursionError)
 
 
@@ -70,7 +72,7 @@ def _choose(settings: list[Setting], violations: list[Violation]) -> Chosen:
         rivals = [old for old in chosen.get(key, []) if old.from_file == setting.from_file and old.name != setting.name]
         if not (in_schema(key) or verl_names.fate(key) or (key in SECTIONS and value in (None, {}))):
             violations.append(verl_names.unknown_key(setting.name))
-        elif setting.resets or (is_unset and not rivals):
+        elif setting.resets or (is_unset and not rivals and not setting.from_file):
             chosen = {other: kept for other, kept in chosen.items() if key not in lineage(other)}
         elif not (is_unset or _adds_nothing(key, setting.name, value)):
             chosen[key] = [replace(setting, value=value), *rivals]
@@ -86,33 +88,17 @@ def _adds_nothing(key: str, name: str, value: Any) -> bool:
 
 def _resolve(chosen: Chosen, faults: dict[str, Violation]) -> dict[str, Any]:
     """The value of each key that matters, with `${...}` filled in."""
-    given = {key: settings[0].value for key, settings in chosen.items()}
-    defaults = {key: f"${{{other}}}" if (other := followed_key(key)) else f.default for key, f in FIELDS.items()}
-    for key, settings in chosen.items():
-        try:
-            map_strings([setting.value for setting in settings], _check_syntax)
-        except BAD_INTERPOLATION as error:
-            faults[key] = Violation(settings[0].name, f"bad interpolation: {first_line(error)}")
-            del given[key]
-    written = verl_names.referenced_defaults(given) | defaults | given
-    tree = OmegaConf.create(nest(written), flags={"allow_objects": True})
-
-    def fill_in(value: Any) -> Any:
-        if "${" not in str(value) and value != "???":
-            return value
-        # Only the one value is resolved, so that a fault is reported for the key that holds it.
-        return OmegaConf.to_container(OmegaConf.create([value], parent=tree), resolve=True, throw_on_missing=True)[0]  # type: ignore[index]
-
+    tree = _interpolation_tree(chosen, faults)
     values = {}
-    for key in [*defaults, *(key for key in given if key not in defaults)]:
+    for key in DEFAULTS | chosen:
         if key in faults or isinstance(verl_names.fate(key), str):
             continue
-        settings = chosen.get(key, [Setting(key, written[key])])
+        settings = chosen.get(key) or [Setting(key, DEFAULTS[key])]
         try:
-            first, *others = [verl_names.current_value(key, fill_in(setting.value)) for setting in settings]
+            first, *others = [verl_names.current_value(key, _fill_in(setting.value, tree)) for setting in settings]
         except BAD_INTERPOLATION as error:
             cause = "it needs a value" if isinstance(error, MissingMandatoryValue) else first_line(error)
-            if key in chosen:
+            if key in chosen:  # Otherwise it only follows the key that is at fault.
                 faults[key] = Violation(settings[0].name, f"cannot fill in {as_text(settings[0].value)}: {cause}")
             continue
         if any(other != first for other in others):
@@ -123,10 +109,25 @@ def _resolve(chosen: Chosen, faults: dict[str, Violation]) -> dict[str, Any]:
     return values
 
 
-def _check_syntax(text: str) -> str:
-    if "${" in text:
-        parse(text)
-    return text
+def _interpolation_tree(chosen: Chosen, faults: dict[str, Violation]) -> DictConfig:
+    """What `${...}` can refer to: the defaults, and every setting whose own syntax is sound."""
+    given = {}
+    for key, (setting, *_) in chosen.items():
+        try:
+            if "{" in str(setting.value):
+                OmegaConf.create([setting.value])  # Refuses a malformed `${`, and a dict key such as null.
+            given[key] = setting.value
+        except BAD_INTERPOLATION as error:
+            faults[key] = Violation(setting.name, f"bad interpolation or dict: {first_line(error)}")
+    return OmegaConf.create(nest(verl_names.referenced_defaults(given) | DEFAULTS | given))
+
+
+def _fill_in(value: Any, tree: DictConfig) -> Any:
+    if "${" not in str(value) and value != "???":
+        return value
+    # One value at a time, so that a fault is reported for the key that holds it.
+    holder: Any = OmegaConf.to_container(OmegaConf.create([value], tree), resolve=True, throw_on_missing=True)
+    return holder[0]
 
 
 def _validate(values: dict[str, Any], chosen: Chosen, faults: dict[str, Violation]) -> Config:
@@ -138,9 +139,11 @@ def _validate(values: dict[str, Any], chosen: Chosen, faults: dict[str, Violatio
         for detail in error.errors():
             key = next(key for key in lineage(".".join(map(str, detail["loc"]))) if key in FIELDS)
             ours = {other: value for other, value in ours.items() if key not in lineage(other)}
-            if key in chosen or not followed_key(key) or followed_key(key) not in faults:
-                reason = f"{as_text(detail['input'])} is not valid. {detail['msg']}."
-                reason = " ".join(filter(None, [verl_names.unsupported_value(key, detail["input"]), reason]))
+            if key in chosen or not followed_key(key):  # A follower would only repeat its leader's fault.
+                subject = (
+                    verl_names.unsupported_value(key, detail["input"]) or f"{as_text(detail['input'])} is not valid."
+                )
+                reason = f"{subject} {detail['msg']}."
                 faults.setdefault(key, Violation(chosen[key][0].name if key in chosen else key, reason))
     return Config.model_validate(nest(ours))
 

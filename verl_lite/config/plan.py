@@ -1,7 +1,6 @@
 """The batch plan: the one place where batch sizes are divided. Rules check it, `check` prints it, workers read it."""
 
 from dataclasses import asdict, dataclass
-from math import ceil
 from typing import Any
 
 from verl_lite.config.keys import value_of
@@ -91,6 +90,10 @@ def passes_in_use(config: Config) -> dict[str, PassKeys]:
     return passes
 
 
+def ceil_div(total: int, parts: int) -> int:
+    return -(-total // parts)
+
+
 def world_is_known(config: Config) -> bool:
     """False until the pre-flight has counted the GPUs."""
     return config.trainer.n_gpus_per_node is not None or config.trainer.device == "cpu"
@@ -101,7 +104,7 @@ def plan_pass(config: Config, keys: PassKeys) -> PassPlan:
     # The floors at 1, here and below, matter only while the world size is unknown.
     data_parallel = max(1, config.trainer.world_size // ulysses)
     prompts = value_of(config, keys.mini) if keys.mini else config.data.train_batch_size
-    rows_per_rank = ceil(prompts * config.actor_rollout_ref.rollout.n / data_parallel)
+    rows_per_rank = ceil_div(prompts * config.actor_rollout_ref.rollout.n, data_parallel)
     max_rows = None if value_of(config, keys.dynamic) else _micro_rows(config, keys, data_parallel)
     max_tokens = value_of(config, keys.budget) * ulysses if max_rows is None else None
     return PassPlan(ulysses, data_parallel, max_rows, max_tokens, rows_per_rank)
@@ -138,7 +141,7 @@ def plan_summary(config: Config, train_rows: int | None) -> dict[str, Any]:
     """The plan as JSON. What depends on data that has not been read is null."""
     summary = asdict(make_plan(config))
     for one in summary["passes"].values():
-        one["micro_batches_per_rank"] = one["max_rows"] and ceil(one["rows_per_rank"] / one["max_rows"])
+        one["micro_batches_per_rank"] = one["max_rows"] and ceil_div(one["rows_per_rank"], one["max_rows"])
     steps = config.trainer.total_training_steps if train_rows is None else total_steps(config, train_rows)
     return summary | {"train_rows": train_rows, "total_steps": steps}
 

@@ -133,7 +133,10 @@ UNSUPPORTED = (
         ("dp",),
     ),
     Unsupported(
-        "Megatron's LoRA", f"{MODELS}.lora.{{rank,adapter_path}}", (0,), advice=f"Use {MODEL}.lora_rank and its kin."
+        "Megatron's LoRA",
+        f"{MODELS}.lora.{{rank,adapter_path}}",
+        (0,),
+        advice=f"Use {MODEL}.lora_rank or lora_adapter_path.",
     ),
     Unsupported("LoRA on the critic", "critic.model.{lora_rank,lora_adapter_path}", (0,)),
     Unsupported(
@@ -143,13 +146,15 @@ UNSUPPORTED = (
         harmless_only_in_files=True,
     ),
     Unsupported(
-        "Multi-turn rollout and tool use",
+        "Multi-turn rollout or tool use",
         f"""{ROLLOUT}.multi_turn.{{enable,interaction_config_path}} {ROLLOUT}.{{chat_scheduler,router_config_path}}
         {{data,{ROLLOUT}.multi_turn}}.{{tool_config_path,function_tool_path}} {ROLLOUT}.agent""",
         (False, "single_turn_agent"),
     ),
     Unsupported(
-        "Rollout on separate GPUs", f"{ROLLOUT}.{{nnodes,disaggregation.enabled}} rollout async_training", (0,)
+        "Rollout on separate GPUs",
+        f"{ROLLOUT}.{{nnodes,disaggregation.enabled}} rollout.{{nnodes,n_gpus_per_node}} async_training",
+        (0,),
     ),
     Unsupported("Rollout on separate GPUs", "actor_rollout_ref.hybrid_engine", (True,)),
     Unsupported("Asynchronous training", "trainer.v1.{trainer_mode,sampler.custom_sampler}", ("sync",)),

@@ -3,15 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
-from typing import Any, TypeVar
+from typing import Any
 
 from verl_lite.config import verl_keys
 from verl_lite.config.keys import FIELDS, SECTIONS, in_schema, lineage, map_strings
 from verl_lite.config.schema import Config
 from verl_lite.config.verl_keys import Unsupported
 from verl_lite.config.violations import Violation, as_text
-
-Entry = TypeVar("Entry")
 
 # The start of an interpolation that no backslash escapes: its opening, its leading dots and its key.
 REFERENCE = re.compile(r"((?<!\\)(?:\\\\)*\$\{\s*(?:oc\.select:\s*)?)(\.*)(\w[\w.]*)(?=\s*[},\[])")
@@ -36,7 +34,7 @@ FATES: dict[str, str | Unsupported] = {
 }
 
 
-def _longest_match(table: Mapping[str, Entry], key: str) -> str | None:
+def _longest_match(table: Mapping[str, Any], key: str) -> str | None:
     return next((prefix for prefix in lineage(key) if prefix in table), None)
 
 
