@@ -193,7 +193,9 @@ class CriticConfig(Section):
     ppo_micro_batch_size: int | None = key(None, GLOBAL_MICRO)
     ppo_micro_batch_size_per_gpu: int | None = key(None, LOCAL_MICRO)
     forward_micro_batch_size: int | None = key(None, "The same for computing values; null follows the update's.")
-    forward_micro_batch_size_per_gpu: int | None = key(None, "The same for computing values; null follows the update's.")
+    forward_micro_batch_size_per_gpu: int | None = key(
+        None, "The same for computing values; null follows the update's."
+    )
     use_dynamic_bsz: bool = follows(f"{ACTOR}.use_dynamic_bsz", False, DYNAMIC)
     ppo_max_token_len_per_gpu: Count = key(32768, BUDGET)
     forward_max_token_len_per_gpu: Count = follows(
@@ -224,3 +226,7 @@ class RewardModelConfig(Section):
     use_dynamic_bsz: bool = follows("critic.use_dynamic_bsz", False, DYNAMIC)
     forward_max_token_len_per_gpu: Count = follows("critic.forward_max_token_len_per_gpu", 32768, BUDGET)
     fsdp: FsdpConfig = FsdpConfig()
+
+    @property
+    def source(self) -> PretrainedConfig:
+        return PretrainedConfig(path=self.model_path or "", trust_remote_code=self.trust_remote_code)

@@ -1,0 +1,140 @@
+"""Advantage estimators. Each returns a number a response, a `Ragged` with one a token, or (advantages, returns)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from verl_lite.batch import Ragged
+from verl_lite.config.schema import AlgorithmConfig
+from verl_lite.registry import estimators, register_adv_est
+
+SCAN_BLOCK = 64
+
+
+@dataclass(frozen=True)
+class AdvantageInputs:
+    """A whole training step. Responses with the same `group` answer the same prompt."""
+
+    token_rewards: Ragged
+    group: np.ndarray
+    values: Ragged | None = None
+    greedy_scores: np.ndarray | None = None
+
+    @cached_property
+    def scores(self) -> np.ndarray:
+        """The total reward of each response."""
+        return self.token_rewards.row_sums()
+
+    def by_group(self, function: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+        """`function(scores, lengths)` for each group. Where all scores are equal the result is exactly 0."""
+        result, lengths = np.zeros(len(self.group)), self.token_rewards.lengths
+        order = np.argsort(self.group, kind="stable")
+        for rows in np.split(order, np.flatnonzero(np.diff(self.group[order])) + 1):
+            if np.ptp(self.scores[rows]) > 0:
+                result[rows] = function(self.scores[rows], lengths[rows])
+        return result
+
+
+def estimate_advantages(inputs: AdvantageInputs, config: AlgorithmConfig) -> tuple[Ragged, Ragged]:
+    """Advantages and returns for each token."""
+    result = estimators[config.adv_estimator](inputs, config)
+    if isinstance(result, tuple):
+        return result
+    if not isinstance(result, Ragged):
+        result = inputs.token_rewards.spread(np.asarray(result, inputs.token_rewards.values.dtype))
+    return result, result
+
+
+def whiten(column: Ragged) -> Ragged:
+    if len(column.values) < 2:
+        return column.like(np.zeros_like(column.values))
+    centred = column.values - float(column.values.mean(dtype=np.float64))
+    variance = float(np.square(centred).sum(dtype=np.float64)) / (len(centred) - 1)
+    centred /= (variance + 1e-8) ** 0.5
+    return column.like(centred)
+
+
+def discounted_sums(column: Ragged, discount: float) -> Ragged:
+    """y[t] = x[t] + discount * y[t + 1] in each row, a block of positions at a time as a matrix product."""
+    lengths = column.lengths
+    width = -(-int(lengths.max()) // SCAN_BLOCK) * SCAN_BLOCK
+    present = np.arange(width) < lengths[:, None]
+    padded = np.zeros(present.shape, column.values.dtype)
+    padded[present] = column.values
+    steps = np.arange(SCAN_BLOCK)
+    within = np.tril(discount ** np.abs(steps[:, None] - steps))
+    from_next = discount ** (SCAN_BLOCK - steps)
+    carry = np.zeros((len(lengths), 1))
+    for start in range(width - SCAN_BLOCK, -1, -SCAN_BLOCK):
+        block = padded[:, start : start + SCAN_BLOCK] @ within + carry * from_next
+        padded[:, start : start + SCAN_BLOCK], carry = block, block[:, :1]
+    return column.like(padded[present])
+
+
+def _centred(scores: np.ndarray, _lengths: np.ndarray) -> np.ndarray:
+    return scores - scores.mean()
+
+
+def _deviation(scores: np.ndarray, config: AlgorithmConfig) -> float:
+    return float(scores.std(ddof=1)) + 1e-6 if config.norm_adv_by_std_in_grpo else 1.0
+
+
+@register_adv_est("gae")
+def gae(inputs: AdvantageInputs, config: AlgorithmConfig) -> tuple[Ragged, Ragged]:
+    assert inputs.values is not None
+    rewards, values = inputs.token_rewards, inputs.values.values
+    next_values = np.roll(values, -1)
+    next_values[rewards.offsets[1:] - 1] = 0
+    errors = rewards.like(rewards.values + config.gamma * next_values - values)
+    advantages = discounted_sums(errors, config.gamma * config.lam)
+    return whiten(advantages), rewards.like(advantages.values + values)
+
+
+@register_adv_est("grpo")
+def grpo(inputs: AdvantageInputs, config: AlgorithmConfig) -> np.ndarray:
+    return inputs.by_group(lambda scores, _: (scores - scores.mean()) / _deviation(scores, config))
+
+
+@register_adv_est("grpo_passk")
+def grpo_passk(inputs: AdvantageInputs, config: AlgorithmConfig) -> np.ndarray:
+    def lead_of_the_best(scores: np.ndarray, _lengths: np.ndarray) -> np.ndarray:
+        return np.maximum(scores - np.sort(scores)[-2], 0) / _deviation(scores, config)
+
+    return inputs.by_group(lead_of_the_best)
+
+
+@register_adv_est("rloo")
+def rloo(inputs: AdvantageInputs, config: AlgorithmConfig) -> np.ndarray:
+    return inputs.by_group(lambda scores, _: scores - (scores.sum() - scores) / (len(scores) - 1))
+
+
+@register_adv_est("opo")
+def opo(inputs: AdvantageInputs, config: AlgorithmConfig) -> np.ndarray:
+    return inputs.by_group(lambda scores, lengths: scores - np.average(scores, weights=lengths))
+
+
+@register_adv_est("gpg")
+def gpg(inputs: AdvantageInputs, config: AlgorithmConfig) -> np.ndarray:
+    return inputs.by_group(_centred) * len(inputs.scores) / max(np.count_nonzero(inputs.scores), 1)
+
+
+@register_adv_est("remax")
+def remax(inputs: AdvantageInputs, config: AlgorithmConfig) -> tuple[Ragged, Ragged]:
+    assert inputs.greedy_scores is not None
+    returns = discounted_sums(inputs.token_rewards, 1.0)
+    baseline = returns.spread(inputs.greedy_scores.astype(returns.values.dtype))
+    return returns.like(returns.values - baseline.values), returns
+
+
+@register_adv_est("reinforce_plus_plus")
+def reinforce_plus_plus(inputs: AdvantageInputs, config: AlgorithmConfig) -> tuple[Ragged, Ragged]:
+    returns = discounted_sums(inputs.token_rewards, config.gamma)
+    return whiten(returns), returns
+
+
+@register_adv_est("reinforce_plus_plus_baseline")
+def reinforce_plus_plus_baseline(inputs: AdvantageInputs, config: AlgorithmConfig) -> Ragged:
+    rewards = inputs.token_rewards
+    return whiten(rewards.spread(inputs.by_group(_centred).astype(rewards.values.dtype)))

@@ -1,0 +1,34 @@
+"""The weights that turn per-token losses into one number."""
+
+import numpy as np
+
+from verl_lite.batch import Ragged
+from verl_lite.config.roles import Aggregation
+from verl_lite.config.schema import RolloutCorrectionConfig
+
+# As in verl, their policy term is always averaged as `seq-mean-token-mean`.
+SEQUENCE_LOSSES = ("gspo", "sapo", "geo_mean")
+
+
+def loss_weights(token_counts: np.ndarray, mode: Aggregation, max_response_length: float) -> np.ndarray:
+    """For each response of a whole mini-batch, the weight of each of its tokens."""
+    responses = max(np.count_nonzero(token_counts), 1)
+    divisors: dict[str, float | np.ndarray] = {
+        "token-mean": max(token_counts.sum(), 1),
+        "token-sum": 1,
+        "seq-mean-token-sum": responses,
+        "seq-mean-token-mean": responses * np.maximum(token_counts, 1),
+        "seq-mean-token-sum-norm": responses * max_response_length,
+    }
+    return np.ones(len(token_counts)) / divisors[mode]
+
+
+def importance_weights(trainer: Ragged, rollout: Ragged, config: RolloutCorrectionConfig) -> Ragged:
+    """Truncated ratios of the trainer's probabilities to the rollout's, from their log-probs."""
+    gaps = trainer.like(trainer.values - rollout.values)
+    by_sequence = config.rollout_is == "sequence"
+    log_ratios = gaps.row_sums().astype(gaps.values.dtype) if by_sequence else gaps.values
+    weights = np.minimum(np.exp(log_ratios.clip(-20, 20)), config.rollout_is_threshold)
+    if config.rollout_is_batch_normalize:
+        weights /= weights.mean()
+    return gaps.spread(weights) if by_sequence else gaps.like(weights)

@@ -1,0 +1,108 @@
+"""Cuts a batch over ranks and into micro-batches. A prompt is computed once for the rows that stay together."""
+
+import heapq
+from dataclasses import dataclass
+
+from verl_lite.batch.batch import Batch
+
+Rows = list[int]
+# Splitting groups repeats their prompts, so it has to pay by more than this.
+WORTH_SPLITTING = 0.98
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Tokens for each row: its own, and those that it shares with its group."""
+
+    own: list[int]
+    shared: list[int]
+    groups: list[Rows]
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Costs":
+        own, shared = [1] * len(batch), [0] * len(batch)
+        if "response_ids" in batch:
+            own = batch["response_ids"].lengths.tolist()
+            shared = batch["prompt_ids"].lengths.tolist() if "prompt_ids" in batch else shared
+        return cls(own, shared, rows_by_group(batch))
+
+    def tokens(self, piece: Rows) -> int:
+        """For rows of one group."""
+        return self.shared[piece[0]] + sum(self.own[row] for row in piece)
+
+
+def rows_by_group(batch: Batch) -> list[Rows]:
+    """The rows of each group, in order of first appearance."""
+    groups: dict[int, Rows] = {}
+    for row, group in enumerate(batch["group"].tolist() if "group" in batch else range(len(batch))):
+        groups.setdefault(group, []).append(row)
+    return list(groups.values())
+
+
+def balance(batch: Batch, ranks: int) -> list[Rows]:
+    """Each rank's rows, so that the busiest has few tokens. With fewer rows than ranks, some get none."""
+    costs = Costs.of(batch)
+    piece_size = max(map(len, costs.groups), default=1)
+    best_load, best = _deal(costs, piece_size, ranks)
+    even_load = sum(map(costs.tokens, costs.groups)) / ranks
+    while piece_size > 1 and even_load < best_load * WORTH_SPLITTING:
+        piece_size = (piece_size + 1) // 2
+        load, dealt = _deal(costs, piece_size, ranks)
+        if load < best_load * WORTH_SPLITTING:
+            best_load, best = load, dealt
+    return [sorted(rows) for rows in best]
+
+
+def _deal(costs: Costs, piece_size: int, ranks: int) -> tuple[int, list[Rows]]:
+    """Give the largest remaining piece to the least busy rank."""
+    pieces = [group[at : at + piece_size] for group in costs.groups for at in range(0, len(group), piece_size)]
+    loads = [(0, rank) for rank in range(ranks)]
+    dealt: list[Rows] = [[] for _ in range(ranks)]
+    for piece in sorted(pieces, key=costs.tokens, reverse=True):
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + costs.tokens(piece), rank))
+        dealt[rank] += piece
+    return max(loads)[0], dealt
+
+
+def micro_batches(batch: Batch, max_rows: int | None, max_tokens: int | None) -> list[Rows]:
+    """Few micro-batches within the limit that is set. The rows of a group are adjacent in each."""
+    costs = Costs.of(batch)
+    if max_rows is not None:
+        rows = [row for group in costs.groups for row in group]
+        return [rows[at : at + max_rows] for at in range(0, len(rows), max_rows)]
+    assert max_tokens is not None
+    pieces = [piece for group in costs.groups for piece in _pieces_within(costs, group, max_tokens)]
+    packed: list[Rows] = []
+    room: list[int] = []
+    for piece in sorted(pieces, key=costs.tokens, reverse=True):
+        tokens = costs.tokens(piece)
+        place = next((index for index, left in enumerate(room) if tokens <= left), len(room))
+        if place == len(room):
+            packed.append([])
+            room.append(max_tokens)
+        packed[place] += piece
+        room[place] -= tokens
+    return packed
+
+
+def _pieces_within(costs: Costs, group: Rows, max_tokens: int) -> list[Rows]:
+    pieces: list[Rows] = []
+    for row in group:
+        if pieces and costs.tokens(pieces[-1]) + costs.own[row] <= max_tokens:
+            pieces[-1].append(row)
+        else:
+            pieces.append([row])
+    return pieces
+
+
+def stretch(micro: list[Rows], count: int) -> list[Rows]:
+    """Exactly `count` micro-batches, as every rank must run: halve the largest, then add empty fillers."""
+    micro = list(micro)
+    while len(micro) < count:
+        largest = max(micro, key=len, default=[])
+        if len(largest) < 2:
+            return micro + [[] for _ in range(count - len(micro))]
+        micro.remove(largest)
+        micro += [largest[: len(largest) // 2], largest[len(largest) // 2 :]]
+    return micro

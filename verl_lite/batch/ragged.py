@@ -1,0 +1,63 @@
+"""A column with a list of numbers in each row."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Row i is `values[offsets[i]:offsets[i + 1]]`: [[5, 6], [7]] is values [5, 6, 7] and offsets [0, 2, 3]."""
+
+    values: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def from_lengths(cls, values: np.ndarray, lengths: ArrayLike) -> "Ragged":
+        return cls(values, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
+
+    @classmethod
+    def from_rows(cls, rows: Iterable[Any], dtype: DTypeLike) -> "Ragged":
+        arrays = [np.asarray(row, dtype) for row in rows]
+        return cls.from_lengths(np.concatenate([np.empty(0, dtype), *arrays]), [len(array) for array in arrays])
+
+    @classmethod
+    def concat(cls, parts: Sequence["Ragged"]) -> "Ragged":
+        values = np.concatenate([part.values for part in parts])
+        return cls.from_lengths(values, np.concatenate([part.lengths for part in parts]))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self[row] for row in range(len(self)))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def take(self, rows: Iterable[int]) -> "Ragged":
+        return Ragged.from_rows((self[row] for row in rows), self.values.dtype)
+
+    def like(self, values: np.ndarray) -> "Ragged":
+        """Other values in the same shape."""
+        return Ragged(values, self.offsets)
+
+    def spread(self, per_row: np.ndarray) -> "Ragged":
+        """Each row's number on all of that row's positions."""
+        return self.like(np.repeat(per_row, self.lengths))
+
+    def row_sums(self) -> np.ndarray:
+        return np.array([row.sum(dtype=np.float64) for row in self], np.float64)
+
+    def where(self, mask: "Ragged") -> "Ragged":
+        """Only the positions at which `mask` is true."""
+        if mask.values.all():
+            return self
+        return Ragged.from_lengths(self.values[mask.values], mask.row_sums())
