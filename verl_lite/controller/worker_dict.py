@@ -1,0 +1,88 @@
+"""The process on each device. It holds that rank's part of every role."""
+
+import os
+import socket
+import time
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ray import cloudpickle
+
+from verl_lite.controller.dispatch import MethodSpec, registered_methods
+from verl_lite.controller.watchdog.board import Board
+from verl_lite.controller.watchdog.observations import Raised, Reply
+from verl_lite.controller.watchdog.recorder import CollectiveRecorder
+
+# The watchdog ends a hang, with a report. torch's own timeout must not get there first.
+COLLECTIVE_TIMEOUT = timedelta(days=1)
+
+
+class WorkerDict:
+    """Inside a worker, `WorkerDict.current()` gives `rank`, `world_size`, and the roles built so far by name."""
+
+    _current: ClassVar["WorkerDict | None"] = None
+
+    def __init__(self, watch_dir: str) -> None:
+        self.rank, self.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self._recorder = CollectiveRecorder(Board(Path(watch_dir), self.rank))
+        self._watch_dir = watch_dir
+        self._roles: dict[str, Any] = {}
+        self._listener: socket.socket | None = None
+        WorkerDict._current = self
+
+    @classmethod
+    def current(cls) -> "WorkerDict":
+        if cls._current is None:
+            raise RuntimeError("WorkerDict.current() works only inside a worker")
+        return cls._current
+
+    def __getitem__(self, role: str) -> Any:
+        return self._roles[role]
+
+    def execute(self, role: str | None, method: str, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Reply:
+        """An error is returned, with its time, so that the driver can tell the first cause from its echoes."""
+        args, kwargs = arguments
+        try:
+            value = getattr(self if role is None else self._roles[role], method)(*args, **kwargs)
+        except BaseException as error:
+            summary = "".join(traceback.format_exception_only(error)).strip()
+            frames = error.__traceback__ and error.__traceback__.tb_next
+            trace = "".join(traceback.format_exception(type(error), error, frames))
+            return Reply(raised=Raised(time.time(), summary, trace), collectives=self._recorder.log())
+        return Reply(value=value, collectives=self._recorder.log())
+
+    def open_rendezvous(self, address: str) -> int:
+        """torch's store would listen on every interface, so it is handed a socket bound to this one."""
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._listener = socket.create_server((address, 0), family=family, backlog=4096)
+        return int(self._listener.getsockname()[1])
+
+    def join_process_group(self, device: str, rendezvous: tuple[str, int] | None) -> None:
+        """On one node there is no rendezvous address: the ranks meet through a file, and open no port for it."""
+        import torch
+        import torch.distributed as dist
+
+        if device == "cuda":
+            torch.cuda.set_device(0)  # Ray shows each worker one GPU.
+        if rendezvous is None:
+            store: dist.Store = dist.FileStore(f"{self._watch_dir}/rendezvous", self.world_size)
+        else:
+            listener = self._listener.detach() if self._listener else None
+            store = dist.TCPStore(
+                *rendezvous, self.world_size, self.rank == 0, COLLECTIVE_TIMEOUT, master_listen_fd=listener
+            )
+        store.set_timeout(COLLECTIVE_TIMEOUT)
+        backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+        dist.init_process_group(
+            backend, store=store, rank=self.rank, world_size=self.world_size, timeout=COLLECTIVE_TIMEOUT
+        )
+        self._recorder.install()
+
+    def build(self, role: str, pickled_factory: bytes) -> dict[str, MethodSpec]:
+        """The factory is unpickled here so that its imports are watched, and find the recorded collectives."""
+        factory: Callable[[], Any] = cloudpickle.loads(pickled_factory)
+        self._roles[role] = factory()
+        return registered_methods(self._roles[role])
