@@ -1,0 +1,57 @@
+"""The one attention function that we register with transformers. It hands over to the plan that came with the input."""
+
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from verl_lite.engine.kernels import AttentionOptions, Kernel, Segments
+from verl_lite.engine.ulysses import SequenceGroup
+
+ATTENTION_NAME = "verl_lite"
+
+
+class AttentionPlan(Protocol):
+    """Says which tokens see which. It is passed to a model as `attention_plan=`."""
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        """All tensors are [tokens, heads, head size]."""
+        ...
+
+
+class PackedAttention:
+    """`key_index` lists each segment's keys in turn, so a shared prompt's appear once for each of its responses."""
+
+    def __init__(self, segments: Segments, key_index: Tensor | None, kernel: Kernel, group: SequenceGroup) -> None:
+        self._segments, self._key_index, self._kernel, self._group = segments, key_index, kernel, group
+        self.windows_seen: set[int | None] = set()
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        self.windows_seen.add(options.window)
+        query, key, value = (self._group.split_heads(tensor) for tensor in (query, key, value))
+        if self._key_index is not None:
+            key, value = key.index_select(0, self._key_index), value.index_select(0, self._key_index)
+        return self._group.split_tokens(self._kernel(query, key, value, self._segments, options))
+
+
+def planned_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    attention_plan: AttentionPlan,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **other: Any,
+) -> tuple[Tensor, None]:
+    if other.get("s_aux") is not None:
+        raise NotImplementedError("it has attention sinks")
+    options = AttentionOptions(scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return attention_plan.attend(getattr(module, "layer_idx", 0), query, key, value, options)[None], None
+
+
+AttentionInterface.register(ATTENTION_NAME, planned_attention)

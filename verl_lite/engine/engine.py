@@ -1,0 +1,167 @@
+"""The engine behind actor, critic, reference and reward model."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from verl_lite.batch import Batch, Ragged
+from verl_lite.batch.partition import Rows, micro_batches, stretch
+from verl_lite.config.plan import PassPlan
+from verl_lite.config.roles import FsdpConfig, ModelConfig, OptimConfig, PretrainedConfig
+from verl_lite.engine import lora, sharding, state
+from verl_lite.engine.heads import Head
+from verl_lite.engine.loading import load_model_config, open_model
+from verl_lite.engine.parity import try_packing
+
+Tensors = dict[str, Tensor]
+# (the head's outputs, the micro-batch's columns and each token's `row`) -> (loss, statistics for each row)
+LossFunction = Callable[[Tensors, Tensors], tuple[Tensor, Tensors]]
+_ONE_TOKEN = Ragged.from_rows([[0]], np.int32)
+# A rank with too few rows runs this with a loss of zero, to take part in the others' collectives.
+FILLER = Batch({"group": np.zeros(1, np.int64), "prompt_ids": _ONE_TOKEN, "response_ids": _ONE_TOKEN})
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """An engine with no `optim` is frozen, and keeps its weights in the compute precision."""
+
+    head: type[Head]
+    source: PretrainedConfig
+    device: torch.device
+    dtype: torch.dtype
+    fsdp: FsdpConfig = FsdpConfig()  # noqa: RUF009 (it is frozen)
+    optim: OptimConfig | None = None
+    recompute: bool = False
+    seed: int = 0
+
+
+class Engine:
+    def __init__(self, spec: EngineSpec) -> None:
+        self.spec = spec
+        self.adapter: Any = None
+        self.head = self._build_head()
+        self.why_not_packed = try_packing(self.head, spec.device, spec.dtype) if spec.head.per_token else None
+        if self.why_not_packed:
+            del self.head
+            self.head = self._build_head()
+        sharding.free_gathered_weights(self.head)
+        self.trained = {name: weight for name, weight in self.head.model.named_parameters() if weight.requires_grad}
+        self._optimizer = spec.optim and torch.optim.AdamW(
+            self.trained.values(), betas=spec.optim.betas, weight_decay=spec.optim.weight_decay, fused=True
+        )
+        self._move(torch.device("cpu"), optimizer=False)
+
+    def _build_head(self) -> Head:
+        spec = self.spec
+        torch.manual_seed(spec.seed)  # A value head or an adapter must start the same on every rank.
+        config = load_model_config(spec.source, **spec.head.config_values)
+        model = open_model(spec.head.auto_class, spec.source, config, spec.head.new_weights)
+        model.requires_grad_(spec.optim is not None)
+        if isinstance(spec.source, ModelConfig) and spec.source.uses_lora:
+            self.adapter = lora.add_adapter(model, spec.source)
+        head, layers = spec.head(model), sharding.layers_of(model)
+        if spec.recompute:
+            sharding.recompute_in_backward(layers)
+        sharding.shard(head, layers, spec.fsdp, spec.device, torch.float32 if spec.optim else spec.dtype, spec.dtype)
+        return head
+
+    @torch.no_grad()
+    def forward(self, batch: Batch, plan: PassPlan, **options: Any) -> Batch:
+        """The head's outputs for this rank's rows. Every rank must call it together."""
+        done: list[tuple[Rows, Tensors]] = []
+        with self._on_device(optimizer=False):
+            for rows, micro in self._micro_batches(batch, plan):
+                done.append((rows, self.head(self.head.prepare(micro, plan, self.spec.device), **options)))
+        return _collect(batch, done, per_token=self.head.per_token)
+
+    def train_step(
+        self, batch: Batch, plan: PassPlan, loss_fn: LossFunction, lr: float, keep_outputs: bool = False, **options: Any
+    ) -> Batch:
+        """One optimizer update on the sum of all ranks' losses, unless its gradient is not finite."""
+        statistics: list[tuple[Rows, Tensors]] = []
+        kept: list[tuple[Rows, Tensors]] = []
+        with self._on_device(optimizer=True):
+            for rows, micro in self._micro_batches(batch, plan):
+                outputs = self.head(self.head.prepare(micro, plan, self.spec.device), **options)
+                if rows:
+                    loss, per_row = loss_fn(outputs, _as_tensors(micro, self.spec.device))
+                    statistics.append((rows, per_row))
+                else:
+                    loss = torch.stack([output.sum() for output in outputs.values()]).sum() * 0
+                (loss * sharding.world_size()).backward()  # FSDP averages over the ranks.
+                if keep_outputs:
+                    kept.append((rows, {name: output.detach() for name, output in outputs.items()}))
+            grad_norm = self._apply_gradients(lr)
+        columns = _collect(batch, statistics, per_token=False).columns | _collect(batch, kept, per_token=True).columns
+        return Batch(columns, {"grad_norm": grad_norm})
+
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors in the compute precision, one at a time. Every rank must read them all."""
+        with self._on_device(optimizer=False):
+            yield from lora.merged_weights(self.head.model, self.spec.dtype)
+
+    def save(self, folder: Path) -> None:
+        assert self._optimizer is not None
+        with self._on_device(optimizer=True):
+            state.save(self.trained, self._optimizer, folder)
+
+    def load(self, folder: Path) -> None:
+        assert self._optimizer is not None
+        with self._on_device(optimizer=True):
+            state.load(self.trained, self._optimizer, folder)
+
+    def _micro_batches(self, batch: Batch, plan: PassPlan) -> Iterator[tuple[Rows, Batch]]:
+        cut = micro_batches(batch, *self.head.limits(batch, plan))
+        for rows in stretch(cut, int(sharding.largest_over_ranks(len(cut)))):
+            yield rows, batch.take(rows) if rows else FILLER
+
+    def _apply_gradients(self, lr: float) -> float:
+        assert self._optimizer is not None and self.spec.optim is not None
+        norm = sharding.clip_gradients(list(self.trained.values()), self.spec.optim.clip_grad)
+        if math.isfinite(norm):
+            self._optimizer.param_groups[0]["lr"] = lr
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        return norm
+
+    @contextmanager
+    def _on_device(self, optimizer: bool) -> Iterator[None]:
+        self._move(self.spec.device, optimizer)
+        yield
+        sharding.free_gathered_weights(self.head)
+        self._move(torch.device("cpu"), optimizer)
+
+    def _move(self, device: torch.device, optimizer: bool) -> None:
+        """Move what the config offloads."""
+        if self.spec.fsdp.param_offload:
+            self.head.to(device)
+        if optimizer and self._optimizer and self.spec.fsdp.optimizer_offload:
+            for moments in self._optimizer.state.values():
+                moments.update({name: moments[name].to(device) for name in state.MOMENTS})
+
+
+def _as_tensors(micro: Batch, device: torch.device) -> Tensors:
+    arrays = {name: column.values if isinstance(column, Ragged) else column for name, column in micro.columns.items()}
+    arrays["row"] = np.repeat(np.arange(len(micro)), micro["response_ids"].lengths)
+    # torch.tensor copies. The arrays may lie in Ray's shared memory, which must not be written.
+    return {name: torch.tensor(array).to(device, non_blocking=True) for name, array in arrays.items()}
+
+
+def _collect(batch: Batch, done: list[tuple[Rows, Tensors]], per_token: bool) -> Batch:
+    """The results in the batch's order. They leave the device here, once, after the last micro-batch."""
+    done = [(rows, tensors) for rows, tensors in done if rows]
+    if not done:
+        return Batch({})
+    order = [row for rows, _ in done for row in rows]
+    columns: dict[str, Any] = {name: torch.cat([part[name] for _, part in done]).cpu().numpy() for name in done[0][1]}
+    if per_token:
+        lengths = batch["response_ids"].lengths[order]
+        columns = {name: Ragged.from_lengths(values, lengths) for name, values in columns.items()}
+    return Batch(columns).take(np.argsort(order))

@@ -1,0 +1,115 @@
+"""What a role reads from a model. Each head is FSDP's root, so its output layer is gathered when it runs."""
+
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from verl_lite.batch import Batch
+from verl_lite.config.plan import PassPlan
+from verl_lite.engine.kernels import Kernel, sdpa, soft_cap
+from verl_lite.engine.packing import Pack
+from verl_lite.engine.ulysses import sequence_group
+
+Entropy = Literal["none", "value", "gradient"]
+LOGITS_IN_A_CHUNK = {"cpu": 1 << 23, "cuda": 1 << 27}
+# The last chunks stay in memory for the backward pass. All earlier ones are computed again.
+CHUNKS_KEPT = 4
+
+
+class Head(nn.Module):
+    auto_class: ClassVar[Any]
+    config_values: ClassVar[dict[str, Any]] = {}
+    new_weights: ClassVar[tuple[str, ...]] = ()
+    per_token: ClassVar[bool] = True
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.packs = False
+        self.kernel: Kernel = sdpa
+
+    def limits(self, batch: Batch, plan: PassPlan) -> tuple[int | None, int | None]:
+        """The most rows, or tokens, in a micro-batch. The stock forward takes one sequence at a time."""
+        return (plan.max_rows, plan.max_tokens) if self.packs else (1, None)
+
+    def prepare(self, micro: Batch, plan: PassPlan, device: torch.device) -> Any:
+        return Pack(micro, self.kernel, sequence_group(plan.sequence_parallel), device)
+
+    def hidden_states(self, pack: Pack) -> Tensor:
+        """Those that predict response tokens."""
+        packed = {"position_ids": pack.position_ids, "attention_plan": pack.attention} if self.packs else {}
+        output = self.model.base_model(input_ids=pack.input_ids, use_cache=False, **packed)
+        return output.last_hidden_state.squeeze(0).index_select(0, pack.sources)
+
+
+class PolicyHead(Head):
+    """Log-probs of the response tokens, and their entropy. The logits exist a chunk at a time."""
+
+    auto_class = AutoModelForCausalLM
+
+    def forward(self, pack: Pack, temperature: float = 1.0, entropy: Entropy = "none") -> dict[str, Tensor]:
+        if not self.packs:
+            logits = self.model(input_ids=pack.input_ids, use_cache=False).logits[0, pack.sources]
+            return _read_logits(logits, pack.targets, temperature, entropy)
+        output_layer = self.model.get_output_embeddings()
+        cap = getattr(self.model.config, "final_logit_softcapping", None)
+
+        def read(hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
+            return _read_logits(soft_cap(output_layer(hidden), cap), targets, temperature, entropy)
+
+        hidden = self.hidden_states(pack)
+        size = max(1, LOGITS_IN_A_CHUNK[hidden.device.type] // output_layer.weight.shape[0])
+        chunks = list(zip(hidden.split(size), pack.targets.split(size), strict=True))
+        recomputed = max(0, len(chunks) - CHUNKS_KEPT) if torch.is_grad_enabled() else 0
+        parts = [checkpoint(read, *chunk, use_reentrant=False) for chunk in chunks[:recomputed]]
+        parts += [read(*chunk) for chunk in chunks[recomputed:]]
+        return {name: pack.assemble(torch.cat([part[name] for part in parts])) for name in parts[0]}
+
+
+def _read_logits(logits: Tensor, targets: Tensor, temperature: float, entropy: Entropy) -> dict[str, Tensor]:
+    log_probs = (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(-1)
+    result = {"log_probs": log_probs.gather(-1, targets[:, None])[:, 0]}
+    if entropy != "none":
+        log_probs = log_probs if entropy == "gradient" else log_probs.detach()
+        result["entropy"] = -(log_probs.exp() * log_probs).sum(-1)
+    return result
+
+
+class ValueHead(Head):
+    """The value of the state before each response token."""
+
+    auto_class = AutoModelForSequenceClassification
+    config_values: ClassVar[dict[str, Any]] = {"num_labels": 1}
+    new_weights = ("score.",)
+
+    def forward(self, pack: Pack) -> dict[str, Tensor]:
+        return {"values": pack.assemble(self.model.score(self.hidden_states(pack))[:, 0].to(torch.float32, copy=True))}
+
+
+class ClassifierHead(Head):
+    """A sequence classifier's logits for the tokens in `response_ids`. It may be an encoder, so it is not packed."""
+
+    auto_class = AutoModelForSequenceClassification
+    per_token = False
+
+    def limits(self, batch: Batch, plan: PassPlan) -> tuple[int | None, int | None]:
+        if self._pad_id() is None:
+            return 1, None
+        longest = int(batch["response_ids"].lengths.max(initial=1))
+        return plan.max_rows or max(1, (plan.max_tokens or 0) // longest), None
+
+    def prepare(self, micro: Batch, plan: PassPlan, device: torch.device) -> tuple[Tensor, Tensor]:
+        texts = micro["response_ids"]
+        present = torch.arange(int(texts.lengths.max())) < torch.tensor(texts.lengths)[:, None]
+        input_ids = torch.full(present.shape, self._pad_id() or 0)
+        input_ids[present] = torch.tensor(texts.values, dtype=torch.int64)
+        return input_ids.to(device), present.long().to(device)
+
+    def forward(self, inputs: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+        return {"logits": self.model(input_ids=inputs[0], attention_mask=inputs[1]).logits.float()}
+
+    def _pad_id(self) -> int | None:
+        return getattr(self.model.config, "pad_token_id", None)

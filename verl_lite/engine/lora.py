@@ -1,0 +1,77 @@
+"""LoRA through peft, which is imported only where it is used."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from verl_lite.config.roles import ModelConfig
+from verl_lite.engine.sharding import whole
+
+ADAPTER = "default"
+
+
+def add_adapter(model: Any, config: ModelConfig, weights: bool = True) -> Any:
+    """Changes `model` in place, and returns peft's wrapper around it. Without `weights`, a saved one's are not read."""
+    from peft import LoraConfig, PeftModel, get_peft_model
+    from transformers.pytorch_utils import Conv1D
+
+    if config.lora_adapter_path:
+        adapter = LoraConfig.from_pretrained(config.lora_adapter_path, inference_mode=False)
+    else:
+        adapter = LoraConfig(
+            task_type="CAUSAL_LM",
+            r=config.lora_rank,
+            lora_alpha=config.lora_alpha,
+            target_modules=config.target_modules,
+            exclude_modules=config.exclude_modules,
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        )
+    adapter.base_model_name_or_path = model.name_or_path
+    if config.lora_adapter_path and weights:
+        wrapper = PeftModel.from_pretrained(
+            model, config.lora_adapter_path, config=adapter, is_trainable=True, torch_device="cpu"
+        )
+    else:
+        wrapper = get_peft_model(model, adapter)
+    _check_mergeable(model)
+    return wrapper.eval()
+
+
+def adapted_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if ADAPTER in getattr(module, "lora_A", ())}
+
+
+def _check_mergeable(model: nn.Module) -> None:
+    """The rollout gets W + BA, and the reference scales BA by 0. Both need the adapter to be nothing else."""
+    plain = {f"{name}.lora_{side}.{ADAPTER}.weight" for name in adapted_layers(model) for side in "AB"}
+    if other := [name for name, weight in model.named_parameters() if weight.requires_grad and name not in plain]:
+        raise ValueError(f"Only plain LoRA on linear layers is supported, but the adapter also trains {other[:4]}")
+
+
+@contextmanager
+def adapter_off(model: nn.Module) -> Iterator[None]:
+    """peft's own switch also flips `requires_grad`, which FSDP has already read."""
+    layers = adapted_layers(model).values()
+    for layer in layers:
+        layer.set_scale(ADAPTER, 0)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.set_scale(ADAPTER, 1)
+
+
+def merged_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """Whole tensors under the plain model's names, with any adapter added in."""
+    adapted = {f"{name}.base_layer.weight": layer for name, layer in adapted_layers(model).items()}
+    for name, parameter in model.named_parameters():
+        if (layer := adapted.get(name)) is not None:
+            down, up = (whole(side[ADAPTER].weight, torch.float32) for side in (layer.lora_A, layer.lora_B))
+            change = up @ down * layer.scaling[ADAPTER]
+            merged = whole(parameter, torch.float32) + (change.T if layer.fan_in_fan_out else change)
+            yield name.replace(".base_layer", ""), merged.to(dtype)
+        elif ".lora_" not in name:
+            yield name.replace(".base_layer", ""), whole(parameter, dtype)

@@ -1,0 +1,25 @@
+"""The peak memory of a phase: the device's on CUDA, the process's resident set on CPU."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+import torch
+
+GIB = 1 << 30
+
+
+def reset_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        return
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_gib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated() / GIB
+    with contextlib.suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / GIB
+    return psutil.Process().memory_info().rss / GIB

@@ -1,0 +1,77 @@
+"""Lays a micro-batch out as one row of tokens: each prompt once, and then its responses."""
+
+from itertools import groupby
+
+import numpy as np
+import torch
+
+from verl_lite.batch import Batch
+from verl_lite.engine.attention import PackedAttention
+from verl_lite.engine.kernels import Kernel, Segments
+from verl_lite.engine.ulysses import SequenceGroup
+
+
+class Pack:
+    """This rank's slice of the layout. The hidden state at `sources[i]` predicts the token `targets[i]`.
+
+    Prompt p q with responses a b c and x y is fed as `p q a b x`, at positions 0 1 2 3 2.
+    A last token predicts nothing, so it is left out.
+    """
+
+    def __init__(self, batch: Batch, kernel: Kernel, group: SequenceGroup, device: torch.device) -> None:
+        layout = _Layout()
+        for _, rows in groupby(range(len(batch)), key=lambda row: batch["group"][row]):
+            members = list(rows)
+            layout.add_group(batch["prompt_ids"][members[0]], [batch["response_ids"][row] for row in members])
+        if padding := -layout.size % group.size:
+            layout.add_segment(np.zeros(padding, np.int64), range(0))
+
+        def tensor(array: np.ndarray) -> torch.Tensor:
+            return torch.tensor(array, dtype=torch.int64).to(device, non_blocking=True)
+
+        width = layout.size // group.size
+        start = group.index * width
+        sources = np.concatenate(layout.sources)
+        mine = np.flatnonzero((sources >= start) & (sources < start + width))
+        self.input_ids = tensor(np.concatenate(layout.tokens)[None, start : start + width])
+        self.position_ids = tensor(np.concatenate(layout.positions)[None, start : start + width])
+        self.sources, self.targets = tensor(sources[mine] - start), tensor(batch["response_ids"].values[mine])
+        self._group, self._places, self._total = group, tensor(mine), len(sources)
+
+        segments = Segments([len(part) for part in layout.tokens], [len(part) for part in layout.keys], device)
+        shares_prompts = segments.key_lengths != segments.query_lengths
+        key_index = tensor(np.concatenate(layout.keys)) if shares_prompts else None
+        self.attention = PackedAttention(segments, key_index, kernel, group)
+
+    def assemble(self, values: torch.Tensor) -> torch.Tensor:
+        """From a value for each of this rank's targets to one for each response token of the micro-batch."""
+        return self._group.assemble(values, self._places, self._total)
+
+
+class _Layout:
+    def __init__(self) -> None:
+        self.size = 0
+        self.tokens: list[np.ndarray] = []
+        self.positions: list[np.ndarray] = []
+        self.keys: list[np.ndarray] = []
+        self.sources: list[np.ndarray] = []
+
+    def add_group(self, prompt: np.ndarray, responses: list[np.ndarray]) -> None:
+        if len(responses) == 1:
+            whole = self.add_segment(np.concatenate([prompt, responses[0][:-1]]), range(0))
+            self.sources.append(np.arange(whole.start + len(prompt) - 1, whole.stop))
+            return
+        shared = self.add_segment(prompt, range(0))
+        for response in responses:
+            own = self.add_segment(response[:-1], shared)
+            self.sources.append(np.r_[shared.stop - 1, own.start : own.stop])
+
+    def add_segment(self, tokens: np.ndarray, prefix: range) -> range:
+        """Tokens that see `prefix` and then themselves."""
+        place = range(self.size, self.size + len(tokens))
+        if len(tokens):
+            self.tokens.append(tokens)
+            self.positions.append(len(prefix) + np.arange(len(tokens)))
+            self.keys.append(np.r_[prefix.start : prefix.stop, place.start : place.stop])
+            self.size = place.stop
+        return place

@@ -1,0 +1,1 @@
+"""Generation engines. Token ids go in and token ids come out."""

@@ -1,0 +1,115 @@
+"""vLLM inside the worker's own process. Neighbouring ranks form a tensor-parallel engine and get the same rows."""
+
+import os
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from verl_lite.batch import Batch
+from verl_lite.config.roles import PretrainedConfig, RolloutConfig
+from verl_lite.engine.loading import empty_model, load_model_config
+from verl_lite.engine.memory import GIB
+from verl_lite.progress import report_progress
+from verl_lite.rollout.interface import AccountedWeights, Sampling, Weights, responses
+
+DEFAULT_CPU_CACHE_GIB = 1
+
+
+class VllmRollout:
+    def __init__(
+        self, source: PretrainedConfig, config: RolloutConfig, device: torch.device, dtype: torch.dtype, context: int
+    ) -> None:
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        defaults = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        os.environ.update(defaults | dict(os.environ))
+        from vllm import LLM
+
+        model = empty_model(AutoModelForCausalLM, load_model_config(source), source.trust_remote_code)
+        self._weight_names = [name for name, _ in model.named_parameters()]
+        self._can_sleep = device.type == "cuda" and config.free_cache_engine
+        self._asleep = False
+        threads = torch.get_num_threads()
+        arguments = _engine_arguments(source, config, device, context) | {"enable_sleep_mode": self._can_sleep}
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+        self._llm = LLM(**arguments | {"dtype": dtype} | config.engine_kwargs.vllm)
+        torch.set_num_threads(threads)  # vLLM changes it on CPU.
+        self.sleep()
+
+    def load_weights(self, weights: Weights) -> None:
+        if self._asleep:
+            torch.cuda.empty_cache()  # vLLM maps its memory outside torch's allocator.
+            self._llm.wake_up(tags=["weights"])
+        stream = AccountedWeights(weights, self._weight_names)
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(stream)})
+        stream.check_complete()
+        if self._asleep:
+            torch.cuda.empty_cache()
+            self._llm.wake_up(tags=["kv_cache"])
+            self._asleep = False
+        self._llm.reset_prefix_cache()
+
+    def sleep(self) -> None:
+        if self._can_sleep and not self._asleep:
+            self._llm.sleep(level=2)
+            self._asleep = True
+
+    def generate(self, batch: Batch, sampling: Sampling) -> Batch:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        # `LLM.generate` would give no sign of life until the end, so we step its engine ourselves.
+        engine = self._llm.llm_engine
+        for row in range(len(batch)):
+            parameters = SamplingParams(
+                max_tokens=sampling.max_tokens,
+                temperature=sampling.temperature,
+                top_k=sampling.top_k,
+                top_p=sampling.top_p,
+                seed=int(batch["seed"][row]),
+                stop_token_ids=list(sampling.stop_tokens),
+                ignore_eos=not sampling.stop_tokens,
+                logprobs=0,
+                detokenize=False,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+            )
+            engine.add_request(str(row), {"prompt_token_ids": batch["prompt_ids"][row].tolist()}, parameters)
+        finished: dict[int, Any] = {}
+        while engine.has_unfinished_requests():
+            finished |= {int(output.request_id): output.outputs[0] for output in engine.step() if output.finished}
+            report_progress()
+        ordered = [finished[row] for row in range(len(batch))]
+        log_probs = [[top[token].logprob for token, top in zip(o.token_ids, o.logprobs, strict=True)] for o in ordered]
+        return responses([list(output.token_ids) for output in ordered], log_probs)
+
+
+def _engine_arguments(
+    source: PretrainedConfig, config: RolloutConfig, device: torch.device, context: int
+) -> dict[str, Any]:
+    context = config.max_model_len or context
+    cache_gib = config.kv_cache_gb or (DEFAULT_CPU_CACHE_GIB if device.type == "cpu" else None)
+    return {
+        "model": source.path,
+        "trust_remote_code": source.trust_remote_code,
+        "hf_overrides": source.override_config,
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # Or the model's own sampling defaults would apply.
+        "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": config.tensor_model_parallel_size,
+        "disable_custom_all_reduce": True,  # It needs to see the other ranks' GPUs.
+        # Processed log-probs have the temperature in them, but top-k and top-p too.
+        "logprobs_mode": "raw_logprobs" if config.log_prob_temperature == 1 else "processed_logprobs",
+        "max_model_len": context,
+        "max_num_seqs": config.max_num_seqs,
+        "max_num_batched_tokens": max(
+            config.max_num_batched_tokens, config.max_num_seqs, 0 if config.enable_chunked_prefill else context
+        ),
+        "enable_chunked_prefill": config.enable_chunked_prefill,
+        "enable_prefix_caching": config.enable_prefix_caching,
+        "enforce_eager": config.enforce_eager or device.type == "cpu",
+        "gpu_memory_utilization": config.gpu_memory_utilization,
+        "kv_cache_memory_bytes": cache_gib and int(cache_gib * GIB),
+        "seed": 0,
+    }

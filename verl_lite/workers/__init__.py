@@ -1,0 +1,1 @@
+"""The roles that live side by side in each `WorkerDict`."""

@@ -1,0 +1,80 @@
+"""The policy that is trained."""
+
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+
+from torch import Tensor
+
+from verl_lite.algorithms.kl import kl_estimate
+from verl_lite.algorithms.losses import PolicyInputs, TokenLoss
+from verl_lite.batch import Batch
+from verl_lite.config.roles import ActorConfig
+from verl_lite.config.schema import Config
+from verl_lite.controller import Dispatch, register
+from verl_lite.engine.engine import Tensors
+from verl_lite.engine.export import DESCRIPTION, export_model
+from verl_lite.engine.heads import PolicyHead
+from verl_lite.engine.loading import silence_transformers
+from verl_lite.workers.role import TrainedRole, phase, row_sums
+
+PolicyLoss = Callable[[PolicyInputs, ActorConfig], TokenLoss]
+
+
+class Actor(TrainedRole):
+    """It is built first, so it also prepares the process."""
+
+    def __init__(self, config: Config, policy_loss: PolicyLoss) -> None:
+        super().__init__(config)
+        model, self._settings = config.actor_rollout_ref.model, config.actor_rollout_ref.actor
+        silence_transformers()
+        if model.external_lib:
+            import_module(model.external_lib)
+        self._policy_loss = policy_loss
+        self._temperature = config.actor_rollout_ref.rollout.log_prob_temperature
+        self.engine = self.build_engine(
+            head=PolicyHead,
+            source=model,
+            fsdp=self._settings.fsdp_config,
+            optim=self._settings.optim,
+            recompute=model.enable_gradient_checkpointing,
+        )
+
+    @phase
+    def compute_log_prob(self, batch: Batch) -> Batch:
+        return self.engine.forward(batch, self.passes["log_prob"], temperature=self._temperature, entropy="value")
+
+    @phase
+    def update(self, batch: Batch, lr: float) -> Batch:
+        """With no `old_log_probs`, this pass stands in for that one, and returns its log-probs and entropy too."""
+        stands_in = "old_log_probs" not in batch
+        entropy = "gradient" if self._settings.entropy_coeff else "value" if stands_in else "none"
+        return self.engine.train_step(
+            batch, self.passes["actor"], self._loss, lr, stands_in, temperature=self._temperature, entropy=entropy
+        )
+
+    @register(Dispatch.RANK_ZERO, slow=True)
+    def save_description(self, folder: Path) -> None:
+        """What an export needs besides the tokenizer and the shards, and the export itself if it is asked for."""
+        model, description = self.engine.head.model, folder / DESCRIPTION
+        model.config.save_pretrained(description)
+        model.generation_config.to_json_file(description / "generation_config.json")
+        if self.engine.adapter:
+            self.engine.adapter.active_peft_config.save_pretrained(str(description))
+        if "hf_model" in self._settings.checkpoint.save_contents:
+            export_model(folder, description, self.config.actor_rollout_ref.model, merge_adapter=False)
+
+    def _loss(self, outputs: Tensors, columns: Tensors) -> tuple[Tensor, Tensors]:
+        settings, log_probs, row = self._settings, outputs["log_probs"], columns["row"]
+        old_log_probs = columns.get("old_log_probs", log_probs.detach())
+        mask = columns["loss_mask"].to(log_probs.dtype)
+        inputs = PolicyInputs(log_probs, old_log_probs, columns["advantages"], mask, row, len(columns["group"]))
+        policy_terms, diagnostics = self._policy_loss(inputs, settings)
+        terms = {"pg_loss": policy_terms * columns.get("importance_weights", 1.0) * columns["policy_weight"][row]}
+        total, weight = terms["pg_loss"], columns["loss_weight"][row]
+        if settings.entropy_coeff:
+            total = total - settings.entropy_coeff * outputs["entropy"] * weight
+        if settings.use_kl_loss:
+            terms["kl_loss"] = kl_estimate(log_probs, columns["ref_log_probs"], settings.kl_loss_type) * weight
+            total = total + settings.kl_loss_coef * terms["kl_loss"]
+        return (total * mask).sum(), row_sums(terms | diagnostics | {"ppo_kl": -inputs.log_ratio}, columns)

@@ -1,0 +1,37 @@
+"""PPO's value model."""
+
+from torch import Tensor
+
+from verl_lite.algorithms.losses import value_loss
+from verl_lite.batch import Batch
+from verl_lite.config.schema import Config
+from verl_lite.engine.engine import Tensors
+from verl_lite.engine.heads import ValueHead
+from verl_lite.workers.role import TrainedRole, phase, row_sums
+
+
+class Critic(TrainedRole):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        critic = config.critic
+        self.engine = self.build_engine(
+            head=ValueHead,
+            source=critic.model,
+            fsdp=critic.fsdp,
+            optim=critic.optim,
+            recompute=critic.model.enable_gradient_checkpointing,
+        )
+
+    @phase
+    def compute_values(self, batch: Batch) -> Batch:
+        return self.engine.forward(batch, self.passes["values"])
+
+    @phase
+    def update(self, batch: Batch, lr: float) -> Batch:
+        return self.engine.train_step(batch, self.passes["critic"], self._loss, lr)
+
+    def _loss(self, outputs: Tensors, columns: Tensors) -> tuple[Tensor, Tensors]:
+        clip_range = self.config.critic.cliprange_value
+        terms, diagnostics = value_loss(outputs["values"], columns["values"], columns["returns"], clip_range)
+        terms = terms * columns["loss_weight"][columns["row"]]
+        return (terms * columns["loss_mask"]).sum(), row_sums({"vf_loss": terms} | diagnostics, columns)

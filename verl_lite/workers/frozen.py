@@ -1,0 +1,39 @@
+"""The models that are only read: the reference policy and the reward model."""
+
+from contextlib import nullcontext
+
+from verl_lite.batch import Batch
+from verl_lite.config.schema import Config
+from verl_lite.controller import WorkerDict
+from verl_lite.engine.heads import ClassifierHead, PolicyHead
+from verl_lite.engine.lora import adapter_off
+from verl_lite.workers.role import ModelRole, phase
+
+
+class Reference(ModelRole):
+    """With LoRA, this is the actor with its adapter off."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        model, fsdp = config.actor_rollout_ref.model, config.actor_rollout_ref.ref.fsdp_config
+        if model.uses_lora:
+            self.engine = WorkerDict.current()["actor"].engine
+        else:
+            self.engine = self.build_engine(head=PolicyHead, source=model, fsdp=fsdp)
+
+    @phase
+    def compute_log_prob(self, batch: Batch) -> Batch:
+        temperature = self.config.actor_rollout_ref.rollout.log_prob_temperature
+        with adapter_off(self.engine.head) if self.engine.adapter else nullcontext():
+            return self.engine.forward(batch, self.passes["ref"], temperature=temperature)
+
+
+class RewardModel(ModelRole):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        settings = config.reward.reward_model
+        self.engine = self.build_engine(head=ClassifierHead, source=settings.source, fsdp=settings.fsdp)
+
+    @phase
+    def classify(self, batch: Batch) -> Batch:
+        return self.engine.forward(batch, self.passes["reward_model"])

@@ -1,0 +1,70 @@
+"""What the roles share."""
+
+import functools
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from verl_lite.batch import Batch
+from verl_lite.config.plan import make_plan
+from verl_lite.config.schema import Config
+from verl_lite.controller import Dispatch, register
+from verl_lite.engine import memory
+from verl_lite.engine.engine import Engine, EngineSpec
+from verl_lite.engine.sharding import largest_over_ranks
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def phase(method: Callable[..., Batch]) -> Callable[..., Batch]:
+    """A data-parallel method whose result also carries the longest time and highest peak memory of any rank."""
+
+    @register(Dispatch.DATA_PARALLEL)
+    @functools.wraps(method)
+    def measured(role: "Role", *args: Any, **kwargs: Any) -> Batch:
+        memory.reset_peak(role.device)
+        start = time.perf_counter()
+        result = method(role, *args, **kwargs)
+        usage = {"seconds": time.perf_counter() - start, "peak_memory_gb": memory.peak_gib(role.device)}
+        return Batch(result.columns, result.meta | {name: largest_over_ranks(value) for name, value in usage.items()})
+
+    return measured
+
+
+class Role:
+    def __init__(self, config: Config) -> None:
+        self.config, self.passes = config, make_plan(config).passes
+        self.device, self.dtype = torch.device(config.trainer.device), DTYPES[config.trainer.precision]
+
+
+class ModelRole(Role):
+    engine: Engine
+
+    def build_engine(self, **spec: Any) -> Engine:
+        return Engine(EngineSpec(device=self.device, dtype=self.dtype, seed=self.config.trainer.seed, **spec))
+
+    @register(Dispatch.RANK_ZERO)
+    def describe(self) -> dict[str, str | None]:
+        return {"kernel": self.engine.head.kernel.__name__, "why_not_packed": self.engine.why_not_packed}
+
+
+class TrainedRole(ModelRole):
+    @register(slow=True)
+    def save(self, folder: Path) -> None:
+        self.engine.save(folder)
+
+    @register(slow=True)
+    def load(self, folder: Path) -> None:
+        self.engine.load(folder)
+
+
+def row_sums(per_token: dict[str, torch.Tensor], columns: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Statistics over each response's unmasked tokens."""
+    zeros = torch.zeros_like(columns["loss_weight"])
+    return {
+        name: zeros.index_add(0, columns["row"], values.detach().float() * columns["loss_mask"])
+        for name, values in per_token.items()
+    }
