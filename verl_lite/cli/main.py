@@ -1,0 +1,81 @@
+"""The `verl-lite` command."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from verl_lite.cli.common import add_config_arguments, config_from, exit_code_of, parse
+from verl_lite.config.plan import describe_plan, plan_summary
+from verl_lite.errors import RefusedError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("verl-lite", epilog="To train: python -m verl_lite.main_ppo")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    check = commands.add_parser("check", help="run the pre-flight alone, and print the batch plan")
+    check.add_argument("--config-only", action="store_true", help="read no model, data or hardware")
+    check.add_argument("--json", action="store_true", help="print the plan, or the refusal, as JSON")
+    add_config_arguments(check)
+    check.set_defaults(run=_check)
+
+    data = commands.add_parser("data", help="write a public data set in the row format")
+    data.add_argument("name", choices=["gsm8k"])
+    data.add_argument("--source", type=Path, help="a folder with the original train.jsonl and test.jsonl")
+    data.add_argument("--out", type=Path, required=True)
+    data.set_defaults(run=_data)
+
+    export = commands.add_parser("export", help="turn a checkpoint into a folder that from_pretrained loads")
+    export.add_argument("checkpoint", type=Path, help="a global_step_N folder, or a run folder for its newest")
+    export.add_argument("--out", type=Path, required=True)
+    export.add_argument("--adapter", action="store_true", help="for LoRA: the adapter alone, not the merged model")
+    export.add_argument("--base-model", help="for LoRA: where the base model is now, if it has moved")
+    export.add_argument("--trust-remote-code", action="store_true", help="allow the model's own code to run")
+    export.set_defaults(run=_export)
+
+    report = commands.add_parser("report", help="write report.html in the first run folder")
+    report.add_argument("run_dirs", type=Path, nargs="+", metavar="RUN_DIR")
+    report.set_defaults(run=_report)
+
+    arguments = parse(parser, argv)
+    return exit_code_of(lambda: arguments.run(arguments))
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    try:
+        config = config_from(arguments)
+        text, summary = describe_plan(config, None), plan_summary(config, None)
+        if not arguments.config_only:
+            from verl_lite.preflight import run_preflight
+
+            passed = run_preflight(config)
+            text, summary = passed.describe(), plan_summary(passed.config, len(passed.inputs.train))
+            summary |= {"scorer": passed.inputs.scorer, "estimated_memory_gib": passed.memory_gib}
+    except RefusedError as error:
+        if arguments.json:
+            print(json.dumps({"ok": False, "error": str(error)}, indent=2))
+        raise
+    print(json.dumps({"ok": True} | summary, indent=2) if arguments.json else text)
+
+
+def _data(arguments: argparse.Namespace) -> None:
+    from verl_lite.data.gsm8k import prepare_gsm8k
+
+    out = arguments.out.expanduser()
+    for name, rows in prepare_gsm8k(out, arguments.source and arguments.source.expanduser()).items():
+        print(f"Wrote {rows} rows to {out / name}")
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from verl_lite.trainer.export import export_checkpoint
+
+    checkpoint, out = arguments.checkpoint.expanduser(), arguments.out.expanduser()
+    used = export_checkpoint(checkpoint, out, arguments.adapter, arguments.base_model, arguments.trust_remote_code)
+    print(f"Exported {used} to {out}")
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from verl_lite.report import write_report
+
+    print(f"Wrote {write_report(arguments.run_dirs)}")

@@ -1,0 +1,50 @@
+"""The whole pre-flight, cheapest checks first."""
+
+from dataclasses import dataclass
+
+from verl_lite.config.plan import describe_plan, total_steps
+from verl_lite.config.rules import check_rules
+from verl_lite.config.schema import Config
+from verl_lite.preflight.inputs import Inputs, check_inputs
+from verl_lite.preflight.machine import check_folders, check_shared_memory, estimate_memory
+from verl_lite.preflight.settle import settle_hardware, settle_paths
+
+
+@dataclass(frozen=True)
+class Preflight:
+    """`config` has no `auto` and no relative path left."""
+
+    config: Config
+    inputs: Inputs
+    memory_gib: float
+
+    @property
+    def total_steps(self) -> int:
+        return total_steps(self.config, len(self.inputs.train))
+
+    def describe(self) -> str:
+        config, inputs, trainer = self.config, self.inputs, self.config.trainer
+        roles = config.actor_rollout_ref
+        lora = ", LoRA" if roles.model.uses_lora else ""
+        facts = {
+            "model": f"{roles.model.path} ({inputs.actor.parameters / 1e6:,.1f}M parameters{lora})",
+            "devices": f"{trainer.nnodes} x {trainer.n_gpus_per_node} {trainer.device}, {trainer.precision}",
+            "memory": f"roughly {self.memory_gib:.1f} GiB a device (an estimate)",
+            "algorithm": f"{config.algorithm.adv_estimator}, {roles.actor.policy_loss.loss_mode} loss",
+            "rollout": roles.rollout.name,
+            "data": f"{len(inputs.train):,} training and {len(inputs.val):,} validation prompts",
+            "scorer": inputs.scorer,
+            "run folder": trainer.default_local_dir,
+        }
+        lines = ["verl_lite", *(f"  {name:<16}{fact}" for name, fact in facts.items())]
+        return "\n".join([*lines, describe_plan(config, len(inputs.train))])
+
+
+def run_preflight(config: Config) -> Preflight:
+    """Raises a `RefusedError` that says what to change."""
+    config = settle_hardware(settle_paths(config))
+    check_rules(config)
+    check_folders(config)
+    check_shared_memory(config)
+    inputs = check_inputs(config)
+    return Preflight(config, inputs, estimate_memory(config, inputs))

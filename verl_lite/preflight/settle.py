@@ -1,0 +1,82 @@
+"""Replaces what a config leaves open with what this machine means by it."""
+
+import os
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from verl_lite.config.keys import value_of
+from verl_lite.config.schema import Config
+from verl_lite.controller import cluster
+from verl_lite.errors import ClusterError, ConfigError
+
+PATHS = (
+    "data.train_files",
+    "data.val_files",
+    "reward.custom_reward_function.path",
+    "trainer.default_local_dir",
+    "trainer.resume_from_path",
+    "trainer.rollout_data_dir",
+    "trainer.validation_data_dir",
+)
+FOLDERS_OR_HUB_NAMES = (
+    "actor_rollout_ref.model.path",
+    "actor_rollout_ref.model.tokenizer_path",
+    "actor_rollout_ref.model.lora_adapter_path",
+    "critic.model.path",
+    "reward.reward_model.model_path",
+)
+
+
+def settle_paths(config: Config) -> Config:
+    """Workers, and a later launch of config.yaml, may have another working directory."""
+    values: dict[str, Any] = {}
+    for key in PATHS:
+        if value := value_of(config, key):
+            values[key] = list(map(_absolute, value)) if isinstance(value, list) else _absolute(value)
+    for key in FOLDERS_OR_HUB_NAMES:
+        if (value := value_of(config, key)) and (value.startswith(("~", ".")) or os.path.isdir(value)):
+            values[key] = _absolute(value)
+    return config.with_values(values)
+
+
+def _absolute(path: str) -> str:
+    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+
+
+def settle_hardware(config: Config) -> Config:
+    trainer, rollout = config.trainer, config.actor_rollout_ref.rollout.name
+    has_vllm = find_spec("vllm") is not None
+    if rollout == "vllm" and not has_vllm:
+        raise ConfigError(
+            'actor_rollout_ref.rollout.name=vllm, but vLLM is not installed. Run pip install ".[vllm]" in the '
+            "verl_lite checkout, or set actor_rollout_ref.rollout.name=hf."
+        )
+    gpus = 0 if trainer.device == "cpu" else _visible_gpus(config)
+    device = "cuda" if gpus else "cpu"
+    return config.with_values(
+        {
+            "trainer.device": device,
+            "trainer.n_gpus_per_node": trainer.n_gpus_per_node or gpus or 1,
+            "trainer.precision": trainer.precision if trainer.precision != "auto" else "bf16" if gpus else "fp32",
+            "actor_rollout_ref.rollout.name": rollout if rollout != "auto" else "vllm" if gpus and has_vllm else "hf",
+        }
+    )
+
+
+def _visible_gpus(config: Config) -> int:
+    trainer, wanted = config.trainer, config.trainer.n_gpus_per_node
+    if trainer.nnodes > 1 or cluster.joins_a_cluster():
+        if wanted and trainer.device == "cuda":
+            return wanted  # The nodes may still be starting: the placement waits for them.
+        cluster.connect(trainer.nnodes)
+        gpus = cluster.gpus_per_node()
+    else:
+        gpus = torch.cuda.device_count()
+        if 0 < gpus < (wanted or 0):
+            raise ClusterError(f"trainer.n_gpus_per_node={wanted}, but only {gpus} GPU(s) are visible.")
+    if not gpus and (wanted or trainer.device == "cuda"):
+        asked = f"trainer.n_gpus_per_node={wanted}" if wanted else "trainer.device=cuda"
+        raise ClusterError(f"{asked}, but no GPU is visible. To run the workers on the CPU, set trainer.device=cpu.")
+    return gpus

@@ -1,0 +1,32 @@
+"""`verl-lite export`: checks a checkpoint and the target folder, and then exports in this process."""
+
+from pathlib import Path
+
+from verl_lite.config.roles import PretrainedConfig
+from verl_lite.engine.export import ADAPTER_CONFIG, DESCRIPTION, export_model
+from verl_lite.engine.loading import silence_transformers
+from verl_lite.errors import CheckpointError
+from verl_lite.trainer.manifest import Manifest, newest_whole
+
+
+def export_checkpoint(
+    path: Path, out: Path, adapter_only: bool = False, base_model: str | None = None, trust_remote_code: bool = False
+) -> Path:
+    """`path` is a checkpoint, its actor folder, or a run folder. Returns the checkpoint that was used."""
+    if path.name == "actor":
+        path = path.parent
+    found = (path, Manifest.read(path)) if (path / "actor").is_dir() else newest_whole(path)
+    if found is None:
+        raise CheckpointError(f"There is no checkpoint at {path}. A run saves them when trainer.save_freq is set.")
+    checkpoint, manifest = found
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise CheckpointError(f"{out} is not an empty folder. Choose another --out, so that nothing is overwritten.")
+    if adapter_only and not (checkpoint / "actor" / DESCRIPTION / ADAPTER_CONFIG).exists():
+        raise CheckpointError(f"{checkpoint} was not trained with LoRA, so it has no adapter.")
+    silence_transformers()
+    base = PretrainedConfig(path=base_model or manifest.base_model, trust_remote_code=trust_remote_code)
+    try:
+        export_model(checkpoint / "actor", out, base, merge_adapter=not adapter_only)
+    except (OSError, ValueError, ImportError) as error:
+        raise CheckpointError(f"{checkpoint} cannot be exported: {error}") from error
+    return checkpoint

@@ -1,0 +1,60 @@
+"""Warnings about a run that works but is not learning, and advice for one that ran out of memory."""
+
+import logging
+import re
+from collections import Counter
+
+from verl_lite.errors import Failure
+
+log = logging.getLogger("verl_lite")
+OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate memory", re.IGNORECASE)
+ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+MEMORY_KEYS = {
+    "actor.update": f"lower {ACTOR}.ppo_max_token_len_per_gpu or ppo_micro_batch_size_per_gpu; raise "
+    f"{ACTOR}.ulysses_sequence_parallel_size; set actor_rollout_ref.model.enable_gradient_checkpointing or lora_rank",
+    "actor.compute_log_prob": f"lower {ROLLOUT}.log_prob_max_token_len_per_gpu or log_prob_micro_batch_size_per_gpu",
+    "ref.compute_log_prob": "lower actor_rollout_ref.ref.log_prob_max_token_len_per_gpu or "
+    "log_prob_micro_batch_size_per_gpu",
+    "critic.update": "lower critic.ppo_max_token_len_per_gpu or ppo_micro_batch_size_per_gpu",
+    "critic.compute_values": "lower critic.forward_max_token_len_per_gpu or forward_micro_batch_size_per_gpu",
+    "reward_model.classify": "lower reward.reward_model.forward_max_token_len_per_gpu or micro_batch_size_per_gpu",
+    "rollout.": f"lower {ROLLOUT}.gpu_memory_utilization, kv_cache_gb or max_num_seqs; raise "
+    f"tensor_model_parallel_size; set {ACTOR}.fsdp_config.param_offload and optimizer_offload",
+    "": "use more devices or actor_rollout_ref.model.lora_rank; set each role's param_offload",
+}
+
+
+def add_memory_advice(failure: Failure) -> None:
+    if OUT_OF_MEMORY.search(failure.message):
+        advice = next(keys for method, keys in MEMORY_KEYS.items() if (failure.method or "").startswith(method))
+        failure.message += f"\nMemory ran out in {failure.method or 'the time between phases'}. To need less, {advice}."
+
+
+class HealthCheck:
+    """Warns once each time that a symptom has lasted for its number of steps."""
+
+    def __init__(self) -> None:
+        self._steps_with: Counter[str] = Counter()
+
+    def observe(self, metrics: dict[str, float]) -> None:
+        score, gap = metrics["critic/score/max"], metrics.get("training/rollout_log_probs_diff_mean", 0)
+        self._note(
+            "constant", score == metrics["critic/score/min"], 10,
+            f"All responses have had the same reward (now {score:g}) for 10 steps, so there is nothing to learn from. "
+            "Read some responses in samples.jsonl, and check the reward function.",
+        )  # fmt: skip
+        self._note(
+            "cut off", metrics["response_length/clip_ratio"] >= 0.9, 5,
+            "For 5 steps, nearly all responses were cut off at data.max_response_length. "
+            "Raise it if they need an ending to score.",
+        )  # fmt: skip
+        self._note(
+            "drift", gap > 0.15, 1,
+            f"The rollout's log-probs differ from the trainer's by {gap:.2f} on average; bf16 explains about 0.04. "
+            "Check the rollout's precision and engine_kwargs, or set algorithm.rollout_correction.rollout_is.",
+        )  # fmt: skip
+
+    def _note(self, symptom: str, present: bool, steps: int, warning: str) -> None:
+        self._steps_with[symptom] = self._steps_with[symptom] + 1 if present else 0
+        if self._steps_with[symptom] == steps:
+            log.warning(warning)

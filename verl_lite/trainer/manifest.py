@@ -1,0 +1,92 @@
+"""A checkpoint's manifest: its format, what it belongs to, the driver's state, and a checksum of every file."""
+
+import json
+import logging
+import os
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from verl_lite.errors import CheckpointError
+from verl_lite.trainer.run_folder import checkpoints_in
+
+log = logging.getLogger("verl_lite")
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class DamagedCheckpointError(CheckpointError):
+    def __init__(self, folder: Path, reason: str) -> None:
+        super().__init__(f"The checkpoint {folder} is damaged: {reason}.")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`identity` maps each thing that a resumed run must share to its `fingerprint` and how it is `shown`."""
+
+    state: dict[str, Any]
+    identity: dict[str, dict[str, str]]
+    base_model: str
+    metrics: dict[str, Any]
+
+    def write(self, folder: Path) -> None:
+        """The last file of a checkpoint. Everything is on the disk when this returns."""
+        names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+        content = {"format_version": FORMAT_VERSION, **asdict(self), "files": _checksums(folder, names)}
+        (folder / MANIFEST).write_text(json.dumps(content, indent=1))
+        for path in [*folder.rglob("*"), folder]:
+            flush_to_disk(path)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        """Also reads every file, to be sure that it is whole."""
+        try:
+            content = json.loads((folder / MANIFEST).read_text())
+            if (version := content.pop("format_version")) > FORMAT_VERSION:
+                raise CheckpointError(f"{folder} has format {version}, and this verl_lite reads {FORMAT_VERSION}.")
+            expected = content.pop("files")
+            found = _checksums(folder, list(expected))
+            manifest = cls(**content)
+        except FileNotFoundError as error:
+            raise DamagedCheckpointError(folder, f"{os.path.relpath(error.filename, folder)} is missing") from None
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DamagedCheckpointError(folder, f"{MANIFEST} cannot be read ({error!r})") from None
+        except OSError as error:
+            raise CheckpointError(f"The checkpoint {folder} cannot be read: {error}") from None
+        if changed := [name for name in expected if found[name] != expected[name]]:
+            raise DamagedCheckpointError(folder, f"the checksum of {', '.join(changed[:3])} is wrong")
+        return manifest
+
+
+def newest_whole(run: Path) -> tuple[Path, Manifest] | None:
+    candidates = checkpoints_in(run)
+    for path in candidates.values():
+        try:
+            return path, Manifest.read(path)
+        except DamagedCheckpointError as error:
+            log.warning(f"{error} Trying the one before it.")
+    if candidates:
+        raise CheckpointError(f"No checkpoint in {run} is whole. To start again, set trainer.resume_mode=disable.")
+    return None
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _checksums(folder: Path, names: list[str]) -> dict[str, str]:
+    def checksum(name: str) -> str:
+        crc = size = 0
+        with (folder / name).open("rb") as file:
+            while block := file.read(1 << 22):
+                crc, size = zlib.crc32(block, crc), size + len(block)
+        return f"{size}:{crc:08x}"
+
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(names, threads.map(checksum, names), strict=True))

@@ -1,0 +1,138 @@
+"""The single controller: runs the training loop over a worker group, and builds a new group when one fails."""
+
+import json
+import logging
+import os
+import socket
+import traceback
+from contextlib import closing
+from pathlib import Path
+
+from verl_lite.config.loading import config_to_yaml
+from verl_lite.config.schema import Config
+from verl_lite.controller import RayWorkerGroup, cluster
+from verl_lite.errors import ClusterError, Failure, RunFailedError, StoppedError, VerlLiteError, WorkerError
+from verl_lite.preflight import run_preflight
+from verl_lite.preflight.workers import check_loaded_models, check_visible_on_nodes
+from verl_lite.reward.pool import RewardPool
+from verl_lite.trainer.checkpoints import Checkpoints
+from verl_lite.trainer.health import add_memory_advice
+from verl_lite.trainer.loop import TrainingLoop, is_finished
+from verl_lite.trainer.recorder import Recorder
+from verl_lite.trainer.run_folder import RunFolder, write_whole
+from verl_lite.trainer.state import TrainState
+from verl_lite.trainer.stopping import StopRequest
+from verl_lite.workers.group import roles_of, start_workers
+
+log = logging.getLogger("verl_lite")
+
+
+class RayPPOTrainer:
+    """`RayPPOTrainer(load_config(overrides)).fit()`. The constructor runs the pre-flight, and starts no worker."""
+
+    def __init__(self, config: Config) -> None:
+        self._preflight = run_preflight(config)
+        self.config = self._preflight.config
+        self._folder = RunFolder(Path(self.config.trainer.default_local_dir))
+        self._checkpoints = Checkpoints(self.config, self._preflight.inputs, self._folder)
+        self._stop = StopRequest()
+
+    def fit(self) -> dict[str, float]:
+        """Train to the end, and return the last step's metrics. Raises a `VerlLiteError` that names the cause."""
+        with self._folder.held(), self._stop.listening(), closing(Recorder(self._preflight, self._folder)) as recorder:
+            recorder.console.print(self._preflight.describe())
+            try:
+                self._train_with_restarts(recorder)
+            except RunFailedError as error:
+                if self._stop.signal_number:  # The signal that asked us to stop may have reached the workers too.
+                    raise StoppedError(
+                        self._stop.signal_number, f"It could not save: {error.failure.message}"
+                    ) from error
+                self._folder.write_failure(error.failure)
+                raise
+            except (StoppedError, KeyboardInterrupt) as stop:
+                self._folder.note("stop", str(stop) or "Interrupted")
+                raise
+            self._folder.note("finish", "Finished")
+            recorder.console.show_summary(self._folder.path, self._checkpoints.last_saved)
+            return recorder.last_metrics
+
+    def _train_with_restarts(self, recorder: Recorder) -> None:
+        earlier: list[Failure] = []
+        while True:
+            try:
+                return self._attempt(recorder)
+            except ClusterError as error:
+                if not earlier:
+                    raise
+                earlier[-1].message += f"\nThe restart failed: {error}"
+                raise WorkerError(earlier[-1]) from error
+            except WorkerError as error:
+                failure, allowed = error.failure, self.config.trainer.max_restarts
+                add_memory_advice(failure)
+                if any(_same_error(failure, other) for other in earlier):
+                    failure.message += "\nThis is the second time at this step, so another restart would not help."
+                    raise
+                if len(earlier) == allowed or self._stop.signal_number:
+                    raise
+                earlier.append(failure)
+                log.warning(f"{failure}\nRestarting ({len(earlier)} of {allowed}).", extra={"event": "restart"})
+
+    def _attempt(self, recorder: Recorder) -> None:
+        self._folder.step = None
+        try:
+            self._resume_and_train(recorder)
+        except RunFailedError as error:
+            error.failure.step = self._folder.step
+            raise
+        except VerlLiteError:
+            raise
+        except Exception as error:  # A full disk, say, or a user's advantage estimator.
+            message = f"In the driver:\n{traceback.format_exc().rstrip()}"
+            failure = Failure("raised", message, host=socket.gethostname(), pid=os.getpid(), step=self._folder.step)
+            raise RunFailedError(failure) from error
+        finally:
+            self._stop.can_save = False
+            self._checkpoints.discard_unfinished()
+
+    def _resume_and_train(self, recorder: Recorder) -> None:
+        config, folder, inputs = self.config, self._folder, self._preflight.inputs
+        path, manifest = self._checkpoints.find() or (None, None)
+        state = TrainState.start(config, len(inputs.train), manifest.state if manifest else None)
+        if manifest and is_finished(self._preflight, state) and not config.trainer.val_only:
+            folder.merge_metrics(state.step, manifest.metrics)
+            log.info(f"{path} is already at the last step. Raise trainer.total_training_steps to go on.")
+            return
+        (folder.path / "failure.json").unlink(missing_ok=True)
+        with closing(RewardPool(config.reward)) as pool, start_workers(config) as workers:
+            self._build_roles(workers)
+            if path:
+                self._checkpoints.load(workers, path)
+                log.info(f"Resumed from {path}.")
+            if not config.trainer.val_only:
+                folder.rewind(state.step if manifest else None)
+                write_whole(folder.path / "config.yaml", config_to_yaml(config))
+            if manifest:  # A kill may have come between the checkpoint and its line of metrics.
+                folder.merge_metrics(state.step, manifest.metrics)
+            folder.note("resume" if path else "start", f"From step {state.step}")
+            TrainingLoop(self._preflight, state, workers, pool, self._checkpoints, recorder, folder).run(self._stop)
+
+    def _build_roles(self, workers: RayWorkerGroup) -> None:
+        path, roles = self._folder.path, roles_of(self.config)
+        listing = [worker | {"roles": list(roles)} for worker in workers.describe_workers()]
+        write_whole(path / "workers.json", json.dumps(listing, indent=2))
+        if not (path / "config.yaml").exists():  # An earlier run's stays until its other files are set aside.
+            write_whole(path / "config.yaml", config_to_yaml(self.config))
+        if cluster.joins_a_cluster():
+            check_visible_on_nodes(self.config, workers)
+        for name, (factory, replicas) in roles.items():
+            workers.add_role(name, factory, replicas)
+        check_loaded_models(self.config, workers)
+
+
+def _same_error(one: Failure, other: Failure) -> bool:
+    def essence(failure: Failure) -> tuple[object, ...]:
+        exception = failure.message.partition(":")[0] if failure.kind == "raised" else None
+        return failure.kind, failure.step, failure.method, failure.signal, exception
+
+    return essence(one) == essence(other)

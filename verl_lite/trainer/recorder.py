@@ -1,0 +1,61 @@
+"""Sends a step's metrics and responses to every place that keeps or shows them."""
+
+from pathlib import Path
+from typing import Any
+
+from verl_lite.batch import Batch
+from verl_lite.batch.partition import rows_by_group
+from verl_lite.preflight import Preflight
+from verl_lite.tracking.console import Console
+from verl_lite.tracking.loggers import Loggers
+from verl_lite.trainer.run_folder import RunFolder, as_lines, write_whole
+
+SAMPLES_KEPT = {"train": 2, "val": 4}
+
+
+class Recorder:
+    def __init__(self, preflight: Preflight, folder: RunFolder) -> None:
+        self._trainer, self._tokenizer, self._folder = preflight.config.trainer, preflight.inputs.tokenizer, folder
+        self.console = Console(preflight.total_steps, "console" in self._trainer.logger)
+        self._loggers = Loggers(preflight.config, folder.path)
+        self.last_metrics: dict[str, float] = {}
+
+    def metrics(self, step: int, metrics: dict[str, float]) -> None:
+        self.last_metrics = {"step": step} | metrics
+        if self._trainer.val_only:
+            self._folder.merge_metrics(step, metrics)
+        else:
+            self._folder.append("metrics.jsonl", [self.last_metrics])
+        self._loggers.log(step, metrics)
+        self.console.show_step(step, metrics)
+
+    def responses(self, step: int, batch: Batch, split: str) -> None:
+        validates = split == "val"
+        wanted = max(SAMPLES_KEPT[split], self._trainer.log_val_generations if validates else 0)
+        samples = [self._sample(batch, rows[0]) for rows in rows_by_group(batch)[:wanted]]
+        kept = samples[: SAMPLES_KEPT[split]]
+        self._folder.append("samples.jsonl", ({"step": step, "split": split} | sample for sample in kept))
+        if validates:
+            self.console.remember_answers([prompt.messages[-1]["content"] for prompt in _prompts(batch)], kept)
+            if self._trainer.log_val_generations:
+                self._loggers.log_generations(step, samples[: self._trainer.log_val_generations])
+        if folder := self._trainer.validation_data_dir if validates else self._trainer.rollout_data_dir:
+            lines = as_lines(self._dump(step, batch, row) for row in range(len(batch)))
+            write_whole(Path(folder, f"{step}.jsonl"), lines)
+
+    def close(self) -> None:
+        self.console.close()
+        self._loggers.close()
+
+    def _sample(self, batch: Batch, row: int) -> dict[str, Any]:
+        prompt = self._tokenizer.decode(batch["prompt_ids"][row].tolist(), skip_special_tokens=True)
+        return {"input": prompt, "output": batch["output"][row], "score": float(batch["score"][row])}
+
+    def _dump(self, step: int, batch: Batch, row: int) -> dict[str, Any]:
+        ids = {name: batch[name][row].tolist() for name in ("prompt_ids", "response_ids")}
+        line = {"uid": f"{step}-{batch['group'][row]}", "step": step} | self._sample(batch, row) | ids
+        return line | {name: value for name, value in batch["extras"][row].items() if name not in line}
+
+
+def _prompts(batch: Batch) -> list[Any]:
+    return [batch["prompt"][rows[0]] for rows in rows_by_group(batch)[: SAMPLES_KEPT["val"]]]
