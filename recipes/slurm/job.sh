@@ -1,0 +1,87 @@
+# What the templates share. They set $python and $recipes, and then source this file.
+
+job_folder=$(mktemp -d "${RAY_TMPDIR:-/tmp}/verl-$SLURM_JOB_ID-XXXX")  # Short, because Ray keeps sockets in it.
+# The token travels in the environment alone: every user of a node can read command lines.
+RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1 PYTHONUNBUFFERED=1
+unset RAY_ADDRESS
+
+trainer='' time_is_short='' lifelines=() launchers=()
+trap 'time_is_short=yes; pass_on USR1' USR1
+trap 'time_is_short=; pass_on TERM' TERM
+trap finish EXIT
+
+# Starts the head here and a Ray node on each other node, and returns once all have joined.
+start_ray() {
+  local others=$((SLURM_JOB_NUM_NODES - 1)) node=(bash "$recipes/slurm/ray_node.sh" "$python")
+  launch_nodes head 1 "${node[@]}"
+  RAY_ADDRESS=$(sed -n 's/^ready //p' "$job_folder/head.log")
+  if ((others)); then
+    launch_nodes others "$others" srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" \
+      --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --export=ALL --kill-on-bad-exit=0 --wait=0 "${node[@]}" "$RAY_ADDRESS"
+  fi
+  # The head runs under another HOME (see ray_node.sh). This gives its workers the real one back.
+  RAY_JOB_CONFIG_JSON_ENV_VAR=$("$python" -c \
+    'import json, os; print(json.dumps({"runtime_env": {"env_vars": {"HOME": os.path.expanduser("~")}}}))')
+  export RAY_ADDRESS RAY_JOB_CONFIG_JSON_ENV_VAR
+  echo "Ray is up at $RAY_ADDRESS on $SLURM_JOB_NODELIST."
+}
+
+# launch_nodes NAME COUNT COMMAND...: the nodes live until their stdin closes, so they cannot outlive this script.
+# Their output stays out of the job's log, which must end with the trainer's report.
+launch_nodes() {
+  local log=$job_folder/$1.log wanted=$2 deadline=$((SECONDS + ${VERL_LITE_RAY_TIMEOUT_S:-300})) lifeline ready
+  : > "$log"
+  exec {lifeline}> >(drop_lifelines; exec "${@:3}" >> "$log" 2>&1)
+  lifelines+=("$lifeline") launchers+=($!)
+  until ready=$(grep -c '^ready' "$log" || true); ((ready == wanted)); do
+    if grep -q '^failed' "$log" || ! kill -0 $! 2> /dev/null || ((SECONDS > deadline)); then
+      cat "$log"
+      echo "Refused: Ray started on $ready of $wanted node(s) ($1). Its output is above."
+      kill $! 2> /dev/null || true
+      exit 2
+    fi
+    sleep 0.2
+  done
+}
+
+drop_lifelines() {
+  local lifeline
+  for lifeline in ${lifelines[@]+"${lifelines[@]}"}; do exec {lifeline}>&-; done
+}
+
+# Runs the trainer and exits with its code. It is in the background because bash delays traps for a foreground command.
+train() {
+  local status
+  (drop_lifelines; RAY_TMPDIR=$job_folder exec "$python" -m verl_lite.main_ppo "$@") &
+  trainer=$!
+  while kill -0 "$trainer" 2> /dev/null; do wait "$trainer" || true; done  # A trap ends a wait early.
+  wait "$trainer" && status=0 || status=$?
+  exit "$status"
+}
+
+pass_on() {
+  [[ $trainer ]] || exit $((128 + $(kill -l "$1")))
+  kill -s "$1" "$trainer" 2> /dev/null || true
+}
+
+finish() {
+  local status=$?
+  trap '' USR1 TERM
+  drop_lifelines
+  wait ${launchers[@]+"${launchers[@]}"} 2> /dev/null || true
+  rm -rf "$job_folder" 2> /dev/null || true
+  if [[ $time_is_short ]] && ((status == 128 + $(kill -l USR1))); then requeue; fi
+  exit "$status"
+}
+
+# The cap ends a job whose time limit is too short for it ever to finish a step.
+requeue() {
+  local cap=${VERL_LITE_MAX_REQUEUES:-20}
+  if ((${SLURM_RESTART_COUNT:-0} >= cap)); then
+    echo "Not requeued: the job has been restarted $cap times (VERL_LITE_MAX_REQUEUES)."
+  else
+    echo "Requeueing job $SLURM_JOB_ID."
+    scontrol requeue "$SLURM_JOB_ID" || echo "Slurm did not requeue the job. Submit it again to resume."
+  fi
+}
