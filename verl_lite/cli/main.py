@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from verl_lite.cli.common import add_config_arguments, config_from, exit_code_of, parse
+from verl_lite.cli.submit import add_submit_arguments, submit
 from verl_lite.config.plan import describe_plan, plan_summary
 from verl_lite.errors import RefusedError
 
@@ -37,6 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     report = commands.add_parser("report", help="write report.html in the first run folder")
     report.add_argument("run_dirs", type=Path, nargs="+", metavar="RUN_DIR")
     report.set_defaults(run=_report)
+
+    slurm = commands.add_parser("submit", help="check a launch, then queue it on Slurm")
+    add_submit_arguments(slurm)
+    slurm.set_defaults(run=submit)
 
     arguments = parse(parser, argv)
     return exit_code_of(lambda: arguments.run(arguments))

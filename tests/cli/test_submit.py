@@ -1,0 +1,122 @@
+"""`verl-lite submit`, with a stand-in for sbatch. tests/slurm runs its scripts on a real Slurm."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from verl_lite.cli.main import main
+from verl_lite.cli.submit import PYTHON_LINE
+from verl_lite.resources import shipped_folder
+
+ODD = ["trainer.project_name='a  \"b\" $HOME `id` it\\'s *'", "trainer.experiment_name=${trainer.device}"]
+
+
+@pytest.fixture
+def sbatch(tmp_path, monkeypatch):
+    """The folder in which the stand-in leaves its `script` and its `options`."""
+    program = tmp_path / "sbatch"
+    program.write_text(
+        f"#!/bin/sh\ncat > {tmp_path}/script\nprintf '%s\\n' \"$@\" > {tmp_path}/options\n"
+        'case "$*" in *=nowhere*) echo "invalid partition" >&2; exit 1;; esac\necho Submitted batch job 7\n'
+    )
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    return tmp_path
+
+
+@pytest.fixture
+def dry_run(tiny, sbatch, capsys):
+    def run(*words):
+        assert main(["submit", "--dry-run", "--config-only", *tiny.overrides(sbatch / "run"), *words]) == 0
+        assert not (sbatch / "script").exists()
+        return capsys.readouterr().out
+
+    return run
+
+
+def directives(script):
+    return [line.removeprefix("#SBATCH ") for line in script.splitlines() if line.startswith("#SBATCH")]
+
+
+def test_a_gpu_job_is_checked_and_queued_from_a_machine_with_no_gpu(tiny, sbatch, capsys):
+    gpus = ["trainer.device=cuda", "trainer.nnodes=2", "trainer.n_gpus_per_node=4"]
+    assert main(["submit", "--partition", "gpu", *tiny.overrides(sbatch / "run", *gpus), "--account=lab"]) == 0
+    assert capsys.readouterr().out == "Submitted batch job 7\n"
+    wanted = {"--nodes=2", "--gpus-per-node=4", "--partition=gpu", "--account=lab"}
+    assert wanted <= set((sbatch / "options").read_text().splitlines())
+    assert wanted <= set(directives((sbatch / "script").read_text()))
+    assert not (sbatch / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("word", "reason"),
+    [
+        ("trainer.nodes=2", "trainer.nnodes"),
+        ("trainer.nnodes=7", "ppo_mini_batch_size=7"),
+        ("data.train_files=/absent.jsonl", "/absent.jsonl"),
+        ("--sbatch=--nodes=4", "set trainer.nnodes"),
+        ("--sbatch=exclusive", "not an sbatch option"),
+        ("--job-name=a\nb", "not an sbatch option"),
+    ],
+)
+def test_a_bad_launch_is_refused_and_not_queued(tiny, sbatch, capsys, word, reason):
+    assert main(["submit", *tiny.overrides(sbatch / "run"), word]) == 2
+    assert reason in capsys.readouterr().err
+    assert not (sbatch / "script").exists()
+
+
+def test_config_only_reads_no_data(dry_run):
+    assert "data.train_files=/absent.jsonl" in dry_run("data.train_files=/absent.jsonl")
+
+
+def test_the_node_count_chooses_the_template(dry_run):
+    assert "start_ray" not in dry_run()
+    assert "start_ray" in dry_run("trainer.nnodes=2")
+
+
+def test_an_option_replaces_the_templates_own(dry_run):
+    found = directives(dry_run("--time=10", "--sbatch=--signal=B:USR1@60", "--sbatch=--comment=a b"))
+    assert [line for line in found if line.startswith(("--time", "--signal"))] == ["--time=10", "--signal=B:USR1@60"]
+    assert {"'--comment=a b'", "--open-mode=append", "--requeue"} <= set(found)
+
+
+@pytest.mark.parametrize(
+    ("words", "asked"),
+    [
+        ([], []),
+        (["trainer.device=auto"], ["--gpus-per-node=1"]),
+        (["trainer.device=cuda", "trainer.n_gpus_per_node=2", "--sbatch=--gres=gpu:h100:2"], ["--gres=gpu:h100:2"]),
+    ],
+)
+def test_gpus_are_asked_for_once_and_not_for_a_cpu_run(dry_run, words, asked):
+    assert [line for line in directives(dry_run(*words)) if "gpu" in line] == asked
+
+
+def test_a_run_that_would_start_over_is_not_requeued(dry_run):
+    assert directives(dry_run("trainer.resume_mode=disable"))[-1] == "--no-requeue"
+
+
+def test_the_shell_hands_on_the_arguments_and_this_python_unchanged(dry_run, sbatch):
+    (sbatch / "my run.yaml").write_text("trainer: {seed: 3}\n")
+    script = dry_run("--config-path", str(sbatch), "--config-name", "my run", *ODD)
+    echo = script.partition("\nrecipes=")[0] + '\nprintf "%s\\0" "$python" "$@"'
+    words = subprocess.run(["bash", "-c", echo], capture_output=True, text=True, check=True).stdout.split("\0")[:-1]
+    assert words[:3] == [sys.executable, "--config-name=my run", f"--config-path={sbatch}"]
+    assert words[-2:] == ODD
+
+
+def test_a_refusing_or_missing_sbatch_is_reported(tiny, sbatch, capfd, monkeypatch):
+    words = ["submit", "--config-only", "--partition=nowhere", *tiny.overrides(sbatch / "run")]
+    assert main(words) == 2
+    assert "invalid partition\nRefused: sbatch ended with code 1" in capfd.readouterr().err
+    monkeypatch.setenv("PATH", str(sbatch / "empty"))
+    assert main(words) == 2
+    assert "sbatch is not on PATH" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["single_node", "multi_node"])
+def test_the_templates_ask_for_the_warning_signal(name):
+    template = (shipped_folder("recipes") / "slurm" / f"{name}.sbatch").read_text()
+    assert "--signal=B:USR1@300" in directives(template) and PYTHON_LINE in template

@@ -1,0 +1,87 @@
+"""`verl-lite submit`: checks a launch, fills a Slurm template and queues it."""
+
+import argparse
+import logging
+import re
+import shlex
+import subprocess
+import sys
+
+from verl_lite.cli.common import add_config_arguments, config_from
+from verl_lite.config.schema import Config
+from verl_lite.errors import ClusterError, ConfigError
+from verl_lite.resources import shipped_folder
+
+log = logging.getLogger("verl_lite")
+SBATCH_OPTIONS = ("time", "partition", "account", "qos", "cpus-per-task", "mem", "job-name", "output")
+PYTHON_LINE = "python=${VERL_LITE_PYTHON:-python}"
+
+
+def add_submit_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dry-run", action="store_true", help="print the job script and queue nothing")
+    parser.add_argument("--config-only", action="store_true", help="do not check the model, the data or the reward")
+    for name in SBATCH_OPTIONS:
+        parser.add_argument(f"--{name}", help="as in sbatch")
+    parser.add_argument(
+        "--sbatch", action="append", default=[], metavar="OPTION", help="any other option: --sbatch=--constraint=h100"
+    )
+    add_config_arguments(parser)
+
+
+def submit(arguments: argparse.Namespace) -> None:
+    config = config_from(arguments)
+    options = _sbatch_options(arguments, config)
+    if not arguments.config_only:
+        from verl_lite.preflight import check_inputs
+        from verl_lite.preflight.settle import settle_paths
+
+        check_inputs(settle_paths(config))  # A login node says nothing about the job's hardware.
+    script = _fill_template(config, options, _trainer_arguments(arguments))
+    print(script if arguments.dry_run else _queue(script, options), end="")
+
+
+def _sbatch_options(arguments: argparse.Namespace, config: Config) -> list[str]:
+    """What the config implies, and then the user's own, since the last one wins."""
+    named = {name: getattr(arguments, name.replace("-", "_")) for name in SBATCH_OPTIONS}
+    given = [f"--{name}={value}" for name, value in named.items() if value is not None] + arguments.sbatch
+    for option in given:
+        if not option.startswith("-") or "\n" in option:
+            raise ConfigError(f"{option!r} is not an sbatch option. Write each as --sbatch=--name=value.")
+        if re.match(r"--nodes\b|-N", option):
+            raise ConfigError(f"{option}: set trainer.nnodes instead, so that the batch sizes are checked against it.")
+    trainer = config.trainer
+    implied = [f"--nodes={trainer.nnodes}", f"--job-name={trainer.experiment_name}"]
+    if trainer.device != "cpu" and not any(re.match(r"--gpus|--gres=.*gpu|-G", option) for option in given):
+        implied.append(f"--gpus-per-node={trainer.n_gpus_per_node or 1}")
+    if trainer.resume_mode != "auto":
+        log.warning(f"With trainer.resume_mode={trainer.resume_mode} a requeue would start over: adding --no-requeue.")
+        implied.append("--no-requeue")
+    return implied + given
+
+
+def _trainer_arguments(arguments: argparse.Namespace) -> list[str]:
+    config_path = [f"--config-path={arguments.config_path}"] if arguments.config_path else []
+    return [f"--config-name={arguments.config_name}", *config_path, *arguments.overrides]
+
+
+def _fill_template(config: Config, options: list[str], trainer_arguments: list[str]) -> str:
+    name = "multi_node" if config.trainer.nnodes > 1 else "single_node"
+    lines = (shipped_folder("recipes") / "slurm" / f"{name}.sbatch").read_text().splitlines()
+    directives = [line for line in lines if line.startswith("#SBATCH ")]
+    body = lines[lines.index(directives[-1]) + 1 :]
+    words = " \\\n  ".join(map(shlex.quote, trainer_arguments))
+    body[body.index(PYTHON_LINE)] = f'set -- {words} "$@"\npython={shlex.quote(sys.executable)}'
+    directives += [f"#SBATCH {shlex.quote(option)}" for option in options]
+    by_name = {line.replace("'", "").partition("=")[0]: line for line in directives}
+    return "\n".join([lines[0], *by_name.values(), *body, ""])
+
+
+def _queue(script: str, options: list[str]) -> str:
+    """The options are given again, because SBATCH_* variables outrank a script's own."""
+    try:
+        done = subprocess.run(["sbatch", *options], input=script, stdout=subprocess.PIPE, text=True)
+    except FileNotFoundError:
+        raise ClusterError("sbatch is not on PATH. Submit from a login node, or use --dry-run.") from None
+    if done.returncode:
+        raise ClusterError(f"sbatch ended with code {done.returncode}. Its reason is above.")
+    return done.stdout
