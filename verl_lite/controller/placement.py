@@ -1,6 +1,7 @@
 """Reserves the nodes of a worker group and gives each its ranks."""
 
 import ipaddress
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from verl_lite.errors import ClusterError
 
 # CPU workers may outnumber the cores, so a bundle asks for just enough to exist.
 TOKEN_CPU = 0.001
+RELEASE_WAIT_S = 2
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,10 @@ class Placement:
         ]
 
     def release(self) -> None:
-        ray.util.remove_placement_group(self._group)
+        """Ray would wait a minute for a head that has ended, as it has when a scheduler signals the whole job."""
+        removal = threading.Thread(target=ray.util.remove_placement_group, args=(self._group,), daemon=True)
+        removal.start()
+        removal.join(RELEASE_WAIT_S)
 
 
 def _sortable(address: str) -> bytes:
