@@ -100,7 +100,3 @@ class Tiny:
             "trainer.val_before_train=false",
             *more,
         ]
-
-
-def read_lines(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]

@@ -12,7 +12,7 @@ SEQUENCE_LOSSES = ("gspo", "sapo", "geo_mean")
 
 def loss_weights(token_counts: np.ndarray, mode: Aggregation, max_response_length: float) -> np.ndarray:
     """For each response of a whole mini-batch, the weight of each of its tokens."""
-    responses = max(np.count_nonzero(token_counts), 1)
+    responses = max(int(np.count_nonzero(token_counts)), 1)
     divisors: dict[str, float | np.ndarray] = {
         "token-mean": max(token_counts.sum(), 1),
         "token-sum": 1,

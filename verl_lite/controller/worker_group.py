@@ -1,6 +1,7 @@
 """The driver's handle on a group of workers."""
 
 import os
+import threading
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from contextlib import ExitStack
@@ -85,6 +86,11 @@ class RayWorkerGroup:
         """Kill the workers without waiting for their methods."""
         self._cleanup.close()
 
+    @property
+    def closed(self) -> bool:
+        """True after `close`, or after a failure."""
+        return self._monitor.ended
+
     def __getitem__(self, role: str) -> Any:
         """An object with the role's registered methods."""
         return _RoleHandle(self, role, self._methods[role])
@@ -100,15 +106,23 @@ class RayWorkerGroup:
         """The nodes on which `path` does not exist."""
         return [probe.label for probe in self._probes if not probe.ask(NodeProbe.sees, path)]
 
-    def watch(self, future: "futures.Future[Any]") -> None:
-        """Let a `RunFailedError` of this background work end the run at once, even during a call."""
+    def watch(self, future: "futures.Future[Result]") -> Callable[[], Result]:
+        """Let a `RunFailedError` of this background work end the run at once. Returns the way to wait for it."""
+        noted = threading.Event()
 
-        def on_done(done: "futures.Future[Any]") -> None:
+        def on_done(done: "futures.Future[Result]") -> None:
             error = None if done.cancelled() else done.exception()
             if isinstance(error, RunFailedError):
                 self._monitor.fail(error)
+            noted.set()
+
+        def wait() -> Result:
+            noted.wait()
+            self._monitor.raise_if_failed()
+            return future.result()
 
         future.add_done_callback(on_done)
+        return wait
 
     def _spawn(self, rank: int, node: Node, probe: ProbeHandle, device: str, env: Mapping[str, str]) -> Any:
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, node.cpus // len(node.ranks)))

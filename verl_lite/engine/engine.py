@@ -53,9 +53,10 @@ class Engine:
             self.head = self._build_head()
         sharding.free_gathered_weights(self.head)
         self.trained = {name: weight for name, weight in self.head.model.named_parameters() if weight.requires_grad}
-        self._optimizer = spec.optim and torch.optim.AdamW(
-            self.trained.values(), betas=spec.optim.betas, weight_decay=spec.optim.weight_decay, fused=True
-        )
+        self._optimizer: torch.optim.AdamW | None = None
+        if optim := spec.optim:
+            weights = self.trained.values()
+            self._optimizer = torch.optim.AdamW(weights, betas=optim.betas, weight_decay=optim.weight_decay, fused=True)
         self._move(torch.device("cpu"), optimizer=False)
 
     def _build_head(self) -> Head:

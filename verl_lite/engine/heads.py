@@ -71,7 +71,7 @@ class PolicyHead(Head):
 
 def _read_logits(logits: Tensor, targets: Tensor, temperature: float, entropy: Entropy) -> dict[str, Tensor]:
     log_probs = (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(-1)
-    result = {"log_probs": log_probs.gather(-1, targets[:, None])[:, 0]}
+    result = {"log_probs": log_probs.gather(-1, targets[:, None])[:, 0].clone()}  # FSDP warns of views.
     if entropy != "none":
         log_probs = log_probs if entropy == "gradient" else log_probs.detach()
         result["entropy"] = -(log_probs.exp() * log_probs).sum(-1)

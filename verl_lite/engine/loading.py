@@ -57,8 +57,10 @@ def open_model(auto_class: Any, source: PretrainedConfig, config: Any, new_weigh
         output_loading_info=True,
     )
     unloaded = {*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])}
-    if unloaded := {name for name in unloaded if not name.startswith(new_weights)}:
-        raise ValueError(f"{source.path} lacks these weights, or has them in another shape: {sorted(unloaded)[:8]}")
+    if lacking := sorted(name for name in unloaded if not name.startswith(new_weights)):
+        raise ValueError(f"{source.path} lacks these weights, or has them in another shape: {lacking[:8]}")
+    for name in unloaded:
+        model.get_parameter(name).data *= 0.01  # Or a new value head's noise would drown the first rewards.
     # Computed buffers, such as Gemma's embedding scale, would keep the rounding of the stored precision.
     stored = set(model.state_dict())
     for name, buffer in empty_model(auto_class, config, source.trust_remote_code).named_buffers():

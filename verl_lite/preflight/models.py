@@ -89,7 +89,8 @@ def stop_tokens(model: ModelFacts, tokenizer: Any) -> tuple[int, ...]:
 
 
 def check_models(config: Config, actor: ModelFacts, critic: ModelFacts | None, tokenizer: Any) -> None:
-    problems, world, passes = [], config.trainer.world_size, make_plan(config).passes
+    problems: list[str | None] = []
+    world, passes = config.trainer.world_size, make_plan(config).passes
     for role, model in {"actor": actor, "ref": actor, "critic": critic}.items():
         if model and role in passes and (size := passes[role].sequence_parallel) > 1:
             key = str(passes_in_use(config)[role].ulysses)

@@ -14,7 +14,8 @@ def prepack(model: nn.Module) -> None:
     layers = [layer for layer in model.modules() if type(layer) is nn.Linear and _gains(layer.weight)]
     if layers and _works():
         for layer in layers:
-            layer.forward = partial(_forward, layer, torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32))
+            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
+            vars(layer)["forward"] = partial(_forward, layer, packed)
 
 
 def unpack(model: nn.Module) -> None:

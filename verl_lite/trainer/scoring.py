@@ -25,19 +25,19 @@ class Scorer:
 
     def start(self, batch: Batch, metrics: StepMetrics, shaped: bool = True) -> Callable[[], dict[str, np.ndarray]]:
         """Returns at once. The result waits, and gives `score` (NaN where skipped), `raw_score` and `extras`."""
-        future = None
+        wait_for_function = None
         if self._inputs.runs_reward_function:
             future = self._pool.submit([self._request(batch, row) for row in range(len(batch))])
-            self._workers.watch(future)
+            wait_for_function = self._workers.watch(future)
 
         def wait() -> dict[str, np.ndarray]:
             scores, extras = np.zeros(len(batch)), [dict[str, Any]() for _ in range(len(batch))]
             if self._inputs.reward_model:
                 scores = self._model_scores(batch, self._inputs.reward_model, metrics)
                 extras = [{"reward_model": score} for score in scores.tolist()]
-            if future:
+            if wait_for_function:
                 with metrics.timed("reward"):
-                    results = future.result()
+                    results = wait_for_function()
                 extras = [known | result.extras for known, result in zip(extras, results, strict=True)]
                 if self._config.counts_rule_reward:
                     scores = scores + [np.nan if result.score is None else result.score for result in results]

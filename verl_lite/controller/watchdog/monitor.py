@@ -77,6 +77,10 @@ class Monitor:
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
 
+    @property
+    def ended(self) -> bool:
+        return self._closed or self._error is not None
+
     def close(self) -> None:
         self._closed = True
         self._wake.set()
@@ -123,7 +127,7 @@ class Monitor:
 
     def fail(self, error: RunFailedError) -> None:
         with self._lock:
-            if self._error or self._closed:
+            if self.ended:
                 return
             error.failure.step = self._current_step()
             self._error = error
@@ -140,7 +144,7 @@ class Monitor:
 
     def _watch(self) -> None:
         looked_at = time.monotonic()
-        while not (self._closed or self._error):
+        while not self.ended:
             self._wake.wait(POLL_S if self._failing_since is None else URGENT_POLL_S)
             self._wake.clear()
             before, looked_at = looked_at, time.monotonic()

@@ -1,0 +1,52 @@
+import os
+from contextlib import nullcontext
+from itertools import count
+
+import pytest
+
+from tests.runs import Run
+from verl_lite import load_config
+
+# Tiny models gain nothing from threads, and lose a lot when the cores are shared.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    from tests.tiny import Tiny
+
+    return Tiny.create(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def warm_workers():
+    """Real worker processes, kept between tests because starting them takes most of a tiny run."""
+    groups = {}
+    yield groups
+    for group in groups.values():
+        group.close()
+
+
+@pytest.fixture(scope="session")
+def train(tiny, warm_workers, tmp_path_factory):
+    """Runs the real trainer on the tiny task. With `fresh`, it starts workers of its own, as a user's run does."""
+    from verl_lite.trainer import ray_trainer
+
+    start_workers, numbers, root = ray_trainer.start_workers, count(), tmp_path_factory.mktemp("runs")
+
+    def reuse_workers(config):
+        key = config.trainer.world_size
+        if key not in warm_workers or warm_workers[key].closed:
+            warm_workers[key] = start_workers(config)
+        return nullcontext(warm_workers[key])
+
+    def run(*overrides, workers=1, folder=None, fresh=False):
+        folder = folder or root / str(next(numbers))
+        dumps = [f"trainer.rollout_data_dir={folder}/rollouts", f"trainer.validation_data_dir={folder}/validation"]
+        config = load_config(tiny.overrides(folder, f"trainer.n_gpus_per_node={workers}", *dumps, *overrides))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(ray_trainer, "start_workers", start_workers if fresh else reuse_workers)
+            ray_trainer.RayPPOTrainer(config).fit()
+        return Run(folder)
+
+    return run

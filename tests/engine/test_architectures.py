@@ -1,0 +1,87 @@
+"""Packing, shared prompts and the decoder against each model's stock forward."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests import plain
+from tests.tiny import save_model
+from verl_lite.batch import Batch, Ragged
+from verl_lite.config.plan import PassPlan
+from verl_lite.config.roles import ModelConfig, OptimConfig, RolloutConfig
+from verl_lite.engine import heads
+from verl_lite.engine.engine import Engine, EngineSpec
+from verl_lite.rollout.hf import HfRollout
+from verl_lite.rollout.interface import Sampling
+from verl_lite.trainer.experience import prompt_rows
+
+CPU = torch.device("cpu")
+MIXED_LAYERS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+UNTIED = {"tie_word_embeddings": False}  # Or a random Gemma repeats its last token for ever.
+PACKED = {
+    "llama": {},
+    "qwen2": {"use_sliding_window": True, **MIXED_LAYERS},
+    "qwen3": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 4},
+    "gemma": {"dtype": "bfloat16", **UNTIED},
+    "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **MIXED_LAYERS, **UNTIED},
+    "gemma3_text": MIXED_LAYERS | UNTIED,
+    "gpt2": {"num_key_value_heads": 4},
+}
+STOCK = {"granite": {"logits_scaling": 3.0}, "lfm2": {"layer_types": ["conv", "full_attention"]}}
+
+
+def engine_for(folder, **spec):
+    return Engine(EngineSpec(heads.PolicyHead, ModelConfig(path=str(folder)), CPU, torch.float32, **spec))
+
+
+def requests():
+    class Prompt:
+        def __init__(self, length):
+            self.ids = np.random.default_rng(length).integers(2, 10, length)
+
+    return prompt_rows([Prompt(length) for length in (7, 1, 3, 12)], 3, (0,))
+
+
+@pytest.mark.parametrize("model_type", PACKED | STOCK)
+def test_rollout_and_trainer_give_the_stock_log_probs(model_type, tmp_path):
+    save_model(tmp_path, model_type, initializer_range=0.1, **(PACKED | STOCK)[model_type])
+    engine, stock = engine_for(tmp_path), plain.load(tmp_path)
+    assert (engine.why_not_packed is None) == (model_type in PACKED), engine.why_not_packed
+    kernel = engine.head.kernel if engine.head.packs else None
+    rollout = HfRollout(engine.spec.source, RolloutConfig(max_num_seqs=7), CPU, kernel)
+    rollout.load_weights(engine.named_weights())
+    batch = requests()
+    batch = batch.with_columns(**rollout.generate(batch, Sampling(9, (1, 2), temperature=0.6)).columns)
+    assert len(set(batch["response_ids"].lengths)) > 1
+    ours = engine.forward(batch, PassPlan(max_tokens=60), temperature=0.6, entropy="value")
+    for row in range(len(batch)):
+        prompt, response = batch["prompt_ids"][row].tolist(), batch["response_ids"][row].tolist()
+        log_probs, entropy = (t.detach() for t in plain.log_probs_and_entropy(stock, prompt, response, 0.6))
+        np.testing.assert_allclose(ours["log_probs"][row], log_probs, atol=1e-4)
+        np.testing.assert_allclose(ours["entropy"][row], entropy, atol=1e-4)
+        np.testing.assert_allclose(batch["rollout_log_probs"][row], log_probs, atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_responses_of_1_and_100_tokens_give_one_gradient_for_any_micro_batch_or_chunk(rows, tiny, monkeypatch):
+    monkeypatch.setitem(heads.LOGITS_IN_A_CHUNK, "cpu", 70)
+    lines = [{"prompt_ids": [3, 4], "response_ids": [5]}, {"prompt_ids": [3, 4], "response_ids": [6, 7, 0, 9] * 25}]
+    columns = {name: Ragged.from_rows([line[name] for line in lines], np.int32) for name in lines[0]}
+    engine = engine_for(tiny.model, optim=OptimConfig(clip_grad=1e9), recompute=True)
+
+    def loss(outputs, _):
+        return -outputs["log_probs"].sum() / 101, {}
+
+    result = engine.train_step(Batch(columns | {"group": np.zeros(2, int)}), PassPlan(max_rows=rows), loss, lr=0.0)
+    expected = (
+        torch.cat([g.flatten() for g in plain.policy_gradient(tiny.model, lines, [1, 1]).values()]).double().norm()
+    )
+    assert result.meta["grad_norm"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_a_checkpoint_that_lacks_a_weight_is_not_filled_in_at_random(tmp_path):
+    save_model(tmp_path)
+    source = ModelConfig(path=str(tmp_path), override_config={"num_hidden_layers": 3})
+    with pytest.raises(ValueError, match=r"lacks these weights.*layers\.2"):
+        Engine(EngineSpec(heads.PolicyHead, source, CPU, torch.float32))

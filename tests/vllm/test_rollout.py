@@ -1,0 +1,68 @@
+"""The trainer on real vLLM. `make test-vllm` installs it."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.runs import ACTOR, MODEL, ROLLOUT, VARIED, Run
+from tests.tiny import EOS, save_rows
+from verl_lite import WorkerError
+from verl_lite.cli.main import main
+
+pytestmark = pytest.mark.vllm
+GAP = "training/rollout_log_probs_diff_max"
+PLANTED = f"{MODEL}.external_lib=tests.vllm.planted"
+
+
+@pytest.fixture
+def train_on_vllm(train, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    # The same long prompts in every step, so that a prefix cache that was not reset would show.
+    prompts = save_rows(tmp_path / "long.jsonl", [letter + "abcdefg" * 20 for letter in "abcd"])
+    settings = [f"data.train_files={prompts}", "data.train_batch_size=4", "data.max_prompt_length=150", *VARIED]
+    settings += [f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.kv_cache_gb=0.1", f"{ROLLOUT}.gpu_memory_utilization=0.1"]
+    return lambda *more, **how: train(*settings, "trainer.total_training_steps=4", *more, fresh=True, **how)
+
+
+@pytest.mark.parametrize(("workers", "tensor_parallel"), [(1, 1), (2, 1), (2, 2), (4, 2)])
+def test_rollout_and_trainer_agree_after_each_update(workers, tensor_parallel, train_on_vllm):
+    settings = [f"{ROLLOUT}.tensor_model_parallel_size={tensor_parallel}", f"{ROLLOUT}.temperature=0.7"]
+    run = train_on_vllm(*settings, "data.val_max_samples=7", "trainer.test_freq=4", workers=workers)
+    assert [line[GAP] < 1e-3 for line in run.metrics] == [True] * 4
+    assert len(run.lines("validation/4.jsonl")) == 7
+    responses = [tuple(line["response_ids"]) for line in run.responses()]
+    assert len(set(responses)) > 8
+    assert all(EOS not in response[:-1] and (response[-1] == EOS or len(response) == 6) for response in responses)
+
+
+def test_the_gap_shows_a_skipped_sync(train_on_vllm, monkeypatch):
+    monkeypatch.setenv("VLLM_PLANTED", "stale")
+    assert [line[GAP] < 1e-3 for line in train_on_vllm(PLANTED).metrics] == [True, False, False, False]
+
+
+def test_a_worker_killed_during_generation_is_reported(train_on_vllm, monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_PLANTED", "kill")
+    with pytest.raises(WorkerError):
+        train_on_vllm(PLANTED, f"{ROLLOUT}.tensor_model_parallel_size=2", workers=2, folder=tmp_path / "run")
+    failure = Run(tmp_path / "run").failure
+    assert [failure[key] for key in ("kind", "rank", "method", "signal")] == ["died", 1, "rollout.generate", "SIGKILL"]
+
+
+def test_lora_reaches_vllm_and_vllm_loads_the_export(train_on_vllm, tmp_path):
+    settings = [f"{MODEL}.lora_rank=4", f"{ROLLOUT}.top_k=5", f"{ACTOR}.optim.lr=1e-2", "trainer.save_freq=4"]
+    run = train_on_vllm(*settings, "trainer.test_freq=4")
+    assert max(line[GAP] for line in run.metrics) < 1e-3
+    assert main(["export", str(run.folder), "--out", f"{tmp_path}/out"]) == 0
+    line = run.lines("validation/4.jsonl")[0]
+    script = f"""
+import os
+os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+os.environ.update(GLOO_SOCKET_IFNAME="lo")
+from vllm import LLM, SamplingParams
+llm = LLM("{tmp_path}/out", dtype="float32", enforce_eager=True, kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.1)
+(result,) = llm.generate({{"prompt_token_ids": {line["prompt_ids"]}}}, SamplingParams(temperature=0, max_tokens=6))
+print("greedy", list(result.outputs[0].token_ids))
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert f"greedy {line['response_ids']}" in output.stdout, output.stderr[-2000:]
