@@ -2,10 +2,11 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import psutil
 
 ROOT = Path(__file__).parents[1]
 ACTOR, ROLLOUT, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "actor_rollout_ref.model"
+ENDLESS = "trainer.total_training_steps=100000"
 VARIED = ("reward.custom_reward_function.name=varied", "data.max_response_length=6")
 
 
@@ -73,11 +75,11 @@ def relative_gap(ours, expected):
     return (error / sum(tensor.square().sum() for tensor in expected.values())).sqrt().item()
 
 
-def wait_until(condition, timeout=180):
+def wait_until(condition, timeout=180, explain=str):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
+        assert time.monotonic() < deadline, f"Still waiting after {timeout} s.\n{explain()}"
+        time.sleep(0.02)
     return result
 
 
@@ -102,13 +104,17 @@ def launched(overrides, log, env=None):
         yield process
     finally:
         if process.poll() is None:
-            kill_all([psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)])
+            send(process_tree(process.pid), signal.SIGKILL)
             process.wait()
 
 
-def kill_all(processes):
+def send(processes, signal_number):
     for process in processes:
-        try:
-            process.kill()
-        except psutil.NoSuchProcess:
-            continue
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(signal_number)
+
+
+def process_tree(pid):
+    with suppress(psutil.NoSuchProcess):
+        return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    return []
