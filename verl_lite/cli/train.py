@@ -25,7 +25,5 @@ def _train(arguments: argparse.Namespace) -> None:
     from verl_lite.controller import cluster
     from verl_lite.trainer.ray_trainer import RayPPOTrainer
 
-    try:
+    with cluster.left_as_found():  # Whatever Ray still has to say comes before the cause of a failure.
         RayPPOTrainer(config).fit()
-    finally:
-        cluster.disconnect()  # Whatever Ray still has to say comes before the cause of a failure.

@@ -7,14 +7,17 @@ import secrets
 import shutil
 import signal
 import site
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import ray
-from ray._private import ray_constants, utils
+from ray._private import auto_init_hook, ray_constants, utils, worker
 
 from verl_lite.errors import ClusterError
 
@@ -47,6 +50,9 @@ def connect(nodes: int = 1) -> None:
     """Do nothing where Ray is already up. It stays up until `disconnect` or the end of the process."""
     if ray.is_initialized():
         return
+    # Or a late call, after a shutdown, would start another Ray with none of our settings.
+    auto_init_hook.enable_auto_connect = False
+    _mute_rays_guesses()
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         if joins_a_cluster() or nodes > 1:
@@ -59,6 +65,17 @@ def connect(nodes: int = 1) -> None:
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray replaces the handler with one that exits.
+
+
+@contextmanager
+def left_as_found() -> Iterator[None]:
+    """Disconnects afterwards, unless Ray was up before."""
+    was_up = ray.is_initialized()
+    try:
+        yield
+    finally:
+        if not was_up:
+            disconnect()
 
 
 def disconnect() -> None:
@@ -83,10 +100,23 @@ def private_worker_env() -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name.startswith(("HF_", "VLLM_", "TORCH"))}
     return inherited | {
         "HOME": str(Path.home()),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
         "VLLM_HOST_IP": "127.0.0.1",
     }
+
+
+@cache
+def _mute_rays_guesses() -> None:
+    """When a worker dies, Ray prints a list of possible causes. The watchdog's report has the real one."""
+    show = getattr(worker, "print_to_stdstream", None)
+
+    def show_the_rest(message: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if show and not (message.get("pid") == "raylet" and "A worker died" in str(message.get("lines"))):
+            show(message, *args, **kwargs)
+
+    worker.print_to_stdstream = show_the_rest
 
 
 def _start_private_ray() -> None:

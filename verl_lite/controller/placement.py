@@ -56,6 +56,8 @@ class Placement:
 
     def release(self) -> None:
         """Ray would wait a minute for a head that has ended, as it has when a scheduler signals the whole job."""
+        if not ray.is_initialized():
+            return
         removal = threading.Thread(target=ray.util.remove_placement_group, args=(self._group,), daemon=True)
         removal.start()
         removal.join(RELEASE_WAIT_S)

@@ -127,8 +127,8 @@ class RayWorkerGroup:
     def _spawn(self, rank: int, node: Node, probe: ProbeHandle, device: str, env: Mapping[str, str]) -> Any:
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, node.cpus // len(node.ranks)))
         variables = {
-            **cluster.private_worker_env(),
             **({"PYTHONPATH": os.environ["PYTHONPATH"]} if "PYTHONPATH" in os.environ else {}),
+            **cluster.private_worker_env(),
             "OMP_NUM_THREADS": threads,
             **env,
             "RANK": str(rank),
@@ -151,7 +151,7 @@ class RayWorkerGroup:
         self._call(None, "join_process_group", START_UP, (device, rendezvous), {}, "start-up")
 
     def _kill_workers(self) -> None:
-        for actor in self._actors:
+        for actor in self._actors if ray.is_initialized() else ():
             ray.kill(actor)
         for probe in self._probes:
             probe.tell(NodeProbe.kill_workers)  # ray.kill takes seconds on a stopped or busy worker.
