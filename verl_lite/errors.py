@@ -111,6 +111,4 @@ def format_stacks(stacks: dict[int, str]) -> str:
     for rank, stack in stacks.items():
         ranks_by_stack.setdefault(stack, []).append(rank)
     ordered = sorted(ranks_by_stack.items(), key=lambda item: -len(item[1]))
-    return "".join(f"Stack of {name_ranks(ranks)}:\n{stack.rstrip()}\n\n" for stack, ranks in ordered).removesuffix(
-        "\n"
-    )
+    return "\n".join(f"Stack of {name_ranks(ranks)}:\n{stack.rstrip()}\n" for stack, ranks in ordered)

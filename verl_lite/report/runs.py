@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from verl_lite.config.keys import flatten
 from verl_lite.errors import RefusedError
 
 Row = dict[str, Any]
@@ -91,13 +92,8 @@ def _samples(path: Path) -> dict[str, list[list[Row]]]:
 
 
 def _settings(config_text: str) -> dict[str, Any]:
-    def flatten(node: Any, path: tuple[str, ...]) -> dict[str, Any]:
-        if not isinstance(node, dict):
-            return {".".join(path): node} if path else {}
-        return {key: leaf for name, child in node.items() for key, leaf in flatten(child, (*path, str(name))).items()}
-
     try:
-        return flatten(yaml.safe_load(config_text), ())
+        return {key: value for key, value in flatten("", yaml.safe_load(config_text)) if key}
     except yaml.YAMLError:
         return {}
 

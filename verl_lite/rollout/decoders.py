@@ -8,6 +8,9 @@ from torch import Tensor
 
 from verl_lite.engine.kernels import AttentionOptions, Kernel, Segments, soft_cap
 
+# It depends on the model and on the version of transformers.
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
 
 class Decoder(Protocol):
     def admit(self, prompts: list[np.ndarray], copies: list[int]) -> Tensor:
@@ -147,7 +150,7 @@ class StockDecoder:
 
     def _run(self, row: int, tokens: Tensor) -> Tensor:
         output = self._model(input_ids=tokens[None].to(self._device), use_cache=True, **self._caches[row])
-        self._caches[row] = {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
+        self._caches[row] = {name: cache for name, cache in output.items() if name in CACHE_NAMES}
         if not self._caches[row]:
             raise NotImplementedError("This model returns no cache, so it needs actor_rollout_ref.rollout.name=vllm")
         return output.logits[0, -1]

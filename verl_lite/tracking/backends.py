@@ -8,10 +8,10 @@ import re
 import textwrap
 import time
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
+from verl_lite.config.keys import FIELDS, value_of
 from verl_lite.config.schema import Config
 
 Sample = dict[str, Any]
@@ -142,7 +142,7 @@ class MlflowBackend:
         known = self._client.get_experiment_by_name(project)
         experiment_id = known.experiment_id if known else self._client.create_experiment(project, artifacts)
         run_id = self._client.create_run(experiment_id, run_name=config.trainer.experiment_name).info.run_id
-        params = [self._entities.Param(_mlflow_name(key), str(value)) for key, value in _flatten(config.model_dump())]
+        params = [self._entities.Param(_mlflow_name(key), str(value_of(config, key))) for key in FIELDS]
         self._client.log_batch(run_id, params=params)
         return run_id
 
@@ -169,8 +169,3 @@ def _mlflow_name(name: str) -> str:
     """MLflow allows few characters, and no name that a file system would shorten, such as `a//b` or `a/../b`."""
     parts = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_")).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)
-
-
-def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        yield from _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]

@@ -54,9 +54,7 @@ class Console:
                 lines.append(f"\n  {_brief(question)}")
                 for when, answer in (("before", before), ("after", after)):
                     lines.append(f"    {when:<7}{answer['score']:5.2f}  {_brief(answer['output'])}")
-        program = (
-            "verl-lite" if Path(sys.argv[0]).name == "verl-lite" else f"{_typed(Path(sys.executable))} -m verl_lite"
-        )
+        program = f"{_typed(Path(sys.executable))} -m verl_lite"
         lines += ["\nNext:", f"  {program} report {_typed(run)}"]
         if checkpoint:
             lines.append(f"  {program} export {_typed(checkpoint)} --out exported")

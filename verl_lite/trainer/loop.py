@@ -76,10 +76,8 @@ class TrainingLoop:
 
     def _note_if_best(self, metrics: StepMetrics) -> bool:
         trainer, state = self._config.trainer, self._state
-        value, sign = (
-            metrics.get(trainer.best_checkpoint_metric or ""),
-            1 if trainer.best_checkpoint_mode == "max" else -1,
-        )
+        value = metrics.get(trainer.best_checkpoint_metric or "")
+        sign = 1 if trainer.best_checkpoint_mode == "max" else -1
         if value is None or (state.best_value is not None and sign * value <= sign * state.best_value):
             return False
         state.best_step, state.best_value = state.step, value

@@ -1,5 +1,6 @@
 """Which roles a config needs, and the worker group that holds them."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,13 +21,14 @@ KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 <<
 def start_workers(config: Config) -> RayWorkerGroup:
     """Processes with no roles yet. `config` must have been through the pre-flight, which settles its `auto` values."""
     trainer = config.trainer
+    malloc = {name: os.environ.get(name, value) for name, value in KEEP_FREED_MEMORY.items()}
     return RayWorkerGroup(
         {},
         nodes=trainer.nnodes,
         workers_per_node=trainer.world_size // trainer.nnodes,
         device=trainer.device,
         watchdog=config.watchdog,
-        env=KEEP_FREED_MEMORY if trainer.device == "cpu" else {},
+        env=malloc if trainer.device == "cpu" else {},
     )
 
 
