@@ -28,11 +28,11 @@ def warm_workers():
 
 
 @pytest.fixture(scope="session")
-def train(tiny, warm_workers, tmp_path_factory):
-    """Runs the real trainer on the tiny task. With `fresh`, it starts workers of its own, as a user's run does."""
+def train_as_given(warm_workers):
+    """Runs the real trainer. With `fresh`, it starts workers of its own, as a user's run does."""
     from verl_lite.trainer import ray_trainer
 
-    start_workers, numbers, root = ray_trainer.start_workers, count(), tmp_path_factory.mktemp("runs")
+    start_workers = ray_trainer.start_workers
 
     def reuse_workers(config):
         key = config.trainer.world_size
@@ -40,13 +40,23 @@ def train(tiny, warm_workers, tmp_path_factory):
             warm_workers[key] = start_workers(config)
         return nullcontext(warm_workers[key])
 
+    def run(overrides, config_name="ppo_trainer", fresh=False):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(ray_trainer, "start_workers", start_workers if fresh else reuse_workers)
+            ray_trainer.RayPPOTrainer(load_config(overrides, config_name)).fit()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def train(tiny, train_as_given, tmp_path_factory):
+    """The same on the tiny task. Returns the `Run`."""
+    numbers, root = count(), tmp_path_factory.mktemp("runs")
+
     def run(*overrides, workers=1, folder=None, fresh=False):
         folder = folder or root / str(next(numbers))
         dumps = [f"trainer.rollout_data_dir={folder}/rollouts", f"trainer.validation_data_dir={folder}/validation"]
-        config = load_config(tiny.overrides(folder, f"trainer.n_gpus_per_node={workers}", *dumps, *overrides))
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(ray_trainer, "start_workers", start_workers if fresh else reuse_workers)
-            ray_trainer.RayPPOTrainer(config).fit()
+        train_as_given(tiny.overrides(folder, f"trainer.n_gpus_per_node={workers}", *dumps, *overrides), fresh=fresh)
         return Run(folder)
 
     return run

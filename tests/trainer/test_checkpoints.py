@@ -84,7 +84,7 @@ def test_a_checkpoint_of_two_workers_resumes_on_others(workers, ulysses, train, 
 @pytest.mark.parametrize("fault", ["kill afterwards", "disk full"])
 def test_a_failed_save_leaves_the_one_kept_checkpoint_whole(fault, train, tmp_path):
     settings = [*SAVING, "trainer.max_actor_ckpt_to_keep=1", steps(3), plant(tmp_path, fault, "save", call=2)]
-    with pytest.raises(WorkerError, match="actor.save"):
+    with pytest.raises(WorkerError, match=r"actor\.save"):
         train(*settings, folder=tmp_path)
     assert checkpoints(Run(tmp_path)) == [1]
     run = train(*settings, folder=tmp_path)

@@ -60,7 +60,8 @@ import os
 os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 os.environ.update(GLOO_SOCKET_IFNAME="lo")
 from vllm import LLM, SamplingParams
-llm = LLM("{tmp_path}/out", dtype="float32", enforce_eager=True, kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.1)
+small = dict(kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.1)
+llm = LLM("{tmp_path}/out", dtype="float32", enforce_eager=True, **small)
 (result,) = llm.generate({{"prompt_token_ids": {line["prompt_ids"]}}}, SamplingParams(temperature=0, max_tokens=6))
 print("greedy", list(result.outputs[0].token_ids))
 """
