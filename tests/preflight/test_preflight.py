@@ -32,7 +32,9 @@ def refusal(tiny, tmp_path, capsys, monkeypatch):
 
 
 def test_28_heads_and_4_kv_heads_on_8_ranks(refusal, tiny, tmp_path):
-    model = f"{MODEL}.path={save_model(tmp_path / 'model', 'qwen2', num_attention_heads=28, num_key_value_heads=4)}"
+    model = (
+        f"{MODEL}.path={save_model(tmp_path / 'model', num_attention_heads=28, hidden_size=224, num_key_value_heads=4)}"
+    )
     message = refusal(model, EIGHT, f"{ULYSSES}=8")
     assert "28 attention heads and 4 KV heads" in message and "8 ranks: 1, 2, 4." in message
     assert run_preflight(load_config(tiny.overrides(tmp_path, model, EIGHT, message.splitlines()[-1].strip())))

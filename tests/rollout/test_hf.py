@@ -42,6 +42,17 @@ def test_the_sampling_distribution(settings, expected):
     assert torch.allclose(log_probs, (PROBS.log() / (settings.get("temperature") or 1)).log_softmax(0)[tokens])
 
 
+@pytest.mark.parametrize("vocabulary", [256, 1000])
+def test_a_large_vocabulary_is_drawn_from_as_by_one_running_sum(vocabulary):
+    logits = torch.randn(vocabulary, generator=torch.Generator().manual_seed(0))
+    logits[::3] = logits[:130] = -torch.inf
+    uniforms = torch.arange(5000, dtype=torch.float64) / 5000
+    uniforms[-1] = 1 - 2**-53
+    tokens, log_probs = sample(logits.expand(5000, -1), uniforms, Sampling(1))
+    expected = torch.searchsorted(logits.double().softmax(0).cumsum(0), uniforms, right=True)
+    assert (tokens != expected).sum() <= 2 and log_probs.isfinite().all()
+
+
 def test_samples_do_not_depend_on_how_many_rows_decode_at_once(engine):
     limits = [{}, {"max_num_seqs": 1}, {"max_num_seqs": 5, "max_num_batched_tokens": 4}, {"kv_cache_gb": 1e-4}]
     results = [rollout_for(engine, **limit).generate(requests(), Sampling(10, (1,))) for limit in limits]

@@ -58,19 +58,16 @@ def whiten(column: Ragged) -> Ragged:
 
 def discounted_sums(column: Ragged, discount: float) -> Ragged:
     """y[t] = x[t] + discount * y[t + 1] in each row, a block of positions at a time as a matrix product."""
-    lengths = column.lengths
-    width = -(-int(lengths.max()) // SCAN_BLOCK) * SCAN_BLOCK
-    present = np.arange(width) < lengths[:, None]
-    padded = np.zeros(present.shape, column.values.dtype)
-    padded[present] = column.values
-    steps = np.arange(SCAN_BLOCK)
-    within = np.tril(discount ** np.abs(steps[:, None] - steps))
-    from_next = discount ** (SCAN_BLOCK - steps)
-    carry = np.zeros((len(lengths), 1))
-    for start in range(width - SCAN_BLOCK, -1, -SCAN_BLOCK):
-        block = padded[:, start : start + SCAN_BLOCK] @ within + carry * from_next
-        padded[:, start : start + SCAN_BLOCK], carry = block, block[:, :1]
-    return column.like(padded[present])
+    dtype, lengths, steps = column.values.dtype, column.lengths.tolist(), np.arange(SCAN_BLOCK)
+    padded = np.zeros((len(column), -(-max(lengths) // SCAN_BLOCK) * SCAN_BLOCK), dtype)
+    for place, row in zip(padded, column, strict=True):
+        place[: len(row)] = row
+    within = np.tril(discount ** np.abs(steps[:, None] - steps)).astype(dtype)
+    blocks = (padded.reshape(-1, SCAN_BLOCK) @ within).reshape(len(column), -1, SCAN_BLOCK)
+    from_next = (discount ** (SCAN_BLOCK - steps)).astype(dtype)
+    for block in reversed(range(blocks.shape[1] - 1)):
+        blocks[:, block] += blocks[:, block + 1, :1] * from_next
+    return Ragged.from_rows((row.ravel()[:length] for row, length in zip(blocks, lengths, strict=True)), dtype)
 
 
 def _centred(scores: np.ndarray, _lengths: np.ndarray) -> np.ndarray:
@@ -87,8 +84,8 @@ def gae(inputs: AdvantageInputs, config: AlgorithmConfig) -> tuple[Ragged, Ragge
     rewards, values = inputs.token_rewards, inputs.values.values
     next_values = np.roll(values, -1)
     next_values[rewards.offsets[1:] - 1] = 0
-    errors = rewards.like(rewards.values + config.gamma * next_values - values)
-    advantages = discounted_sums(errors, config.gamma * config.lam)
+    errors = config.gamma * next_values + rewards.values - values
+    advantages = discounted_sums(rewards.like(errors), config.gamma * config.lam)
     return whiten(advantages), rewards.like(advantages.values + values)
 
 

@@ -42,8 +42,18 @@ class Ragged:
     def lengths(self) -> np.ndarray:
         return np.diff(self.offsets)
 
-    def take(self, rows: Iterable[int]) -> "Ragged":
-        return Ragged.from_rows((self[row] for row in rows), self.values.dtype)
+    def take(self, rows: ArrayLike) -> "Ragged":
+        """Consecutive rows are copied in one piece, and a single such run is not copied at all."""
+        index = np.asarray(rows, np.int64)
+        starts, ends = self.offsets[index], self.offsets[index + 1]
+        runs: list[list[int]] = []
+        for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+            if runs and runs[-1][1] == start:
+                runs[-1][1] = end
+            else:
+                runs.append([start, end])
+        pieces = [self.values[start:end] for start, end in runs or [[0, 0]]]
+        return Ragged.from_lengths(np.concatenate(pieces) if len(pieces) > 1 else pieces[0], ends - starts)
 
     def like(self, values: np.ndarray) -> "Ragged":
         """Other values in the same shape."""

@@ -8,15 +8,15 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from verl_lite.batch import Batch
-from verl_lite.config.plan import PassPlan
+from verl_lite.config.plan import PassPlan, ceil_div
 from verl_lite.engine.kernels import Kernel, sdpa, soft_cap
 from verl_lite.engine.packing import Pack
 from verl_lite.engine.ulysses import sequence_group
 
 Entropy = Literal["none", "value", "gradient"]
-LOGITS_IN_A_CHUNK = {"cpu": 1 << 23, "cuda": 1 << 27}
+LOGITS_IN_A_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 28}
 # The last chunks stay in memory for the backward pass. All earlier ones are computed again.
-CHUNKS_KEPT = 4
+CHUNKS_KEPT = 2
 
 
 class Head(nn.Module):
@@ -62,7 +62,8 @@ class PolicyHead(Head):
 
         hidden = self.hidden_states(pack)
         size = max(1, LOGITS_IN_A_CHUNK[hidden.device.type] // output_layer.weight.shape[0])
-        chunks = list(zip(hidden.split(size), pack.targets.split(size), strict=True))
+        count = max(1, ceil_div(len(hidden), size))
+        chunks = list(zip(hidden.tensor_split(count), pack.targets.tensor_split(count), strict=True))
         recomputed = max(0, len(chunks) - CHUNKS_KEPT) if torch.is_grad_enabled() else 0
         parts = [checkpoint(read, *chunk, use_reentrant=False) for chunk in chunks[:recomputed]]
         parts += [read(*chunk) for chunk in chunks[recomputed:]]

@@ -105,6 +105,7 @@ class _Step:
         in_prompt, in_own = (decoder.tensor(np.arange(span)) for span in self._spans)
         behind = torch.where(in_prompt < decoder.tensor(prompt)[:, None], self.positions[:, None] - in_prompt, -1)
         self._distance = torch.cat([behind, self._new[2][:, None] - in_own], 1)[:, None, None]
+        self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         caches = self._decoder.caches(layer, key, value)
@@ -114,12 +115,14 @@ class _Step:
 
         query = (query * options.scale).unflatten(1, (key.shape[1], -1))
         scores = torch.cat([self._by_prompt(query, prompt_keys.mT), query @ own_keys.mT], -1)
-        hidden = self._distance < 0
-        if options.window:
-            hidden = hidden | (self._distance >= options.window)
-        scores = soft_cap(scores.float(), options.softcap).masked_fill_(hidden, -torch.inf)
+        scores = soft_cap(scores.float(), options.softcap).masked_fill_(self._hidden(options.window), -torch.inf)
         on_prompt, on_own = scores.softmax(-1).to(query.dtype).split(self._spans, -1)
         return (self._by_prompt(on_prompt, prompt_values) + on_own @ own_values).flatten(1, 2)
+
+    def _hidden(self, window: int | None) -> Tensor:
+        if window not in self._masks:
+            self._masks[window] = (self._distance < 0) | (self._distance >= (window or torch.inf))
+        return self._masks[window]
 
     def _by_prompt(self, per_row: Tensor, per_prompt: Tensor) -> Tensor:
         """[row, KV head, query head, a] times its prompt's [KV head, a, b]."""

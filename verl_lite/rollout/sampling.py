@@ -2,8 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from verl_lite.rollout.interface import Sampling
+
+BLOCK = 128
 
 
 def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
@@ -13,10 +16,25 @@ def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor
     if sampling.temperature == 0:
         tokens = log_probs.argmax(-1, keepdim=True)
     else:
-        cumulative = _keep_likeliest(log_probs.exp(), sampling).cumsum(-1, dtype=torch.float64)
-        tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
-        tokens = tokens.clamp(max=logits.shape[-1] - 1)
+        tokens = _invert_cdf(_keep_likeliest(log_probs.exp(), sampling), uniforms[:, None])
     return tokens[:, 0], log_probs.gather(-1, tokens)[:, 0]
+
+
+def _invert_cdf(probs: Tensor, uniforms: Tensor) -> Tensor:
+    """First a block of the vocabulary and then a token in it, since a running sum over all of it is slow."""
+    if short := -probs.shape[-1] % BLOCK:
+        probs = pad(probs, (0, short))
+    blocks = probs.unflatten(-1, (-1, BLOCK))
+    block, within = _locate(blocks.sum(-1), uniforms)
+    return block * BLOCK + _locate(blocks.take_along_dim(block[..., None], 1)[:, 0], within)[0]
+
+
+def _locate(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry in which this share of a row's total falls, and at what share of that entry."""
+    ends = weights.cumsum(-1, dtype=torch.float64)
+    point = shares.clamp(0, 1 - 1e-12) * ends[:, -1:]
+    index = torch.searchsorted(ends, point, right=True).clamp(max=weights.shape[-1] - 1)
+    return index, 1 - (ends.gather(-1, index) - point) / weights.gather(-1, index)
 
 
 def _keep_likeliest(probs: Tensor, sampling: Sampling) -> Tensor:

@@ -17,7 +17,7 @@ def add_advantages(batch: Batch, config: Config, kl_coef: float, metrics: StepMe
     counted = mask.where(mask)
     rewards = counted.like(np.zeros(len(counted.values), np.float32))
     if algorithm.use_kl_in_reward:
-        old, ref = (torch.tensor(batch[name].where(mask).values) for name in ("old_log_probs", "ref_log_probs"))
+        old, ref = (torch.from_numpy(batch[name].where(mask).values) for name in ("old_log_probs", "ref_log_probs"))
         kl = counted.like(kl_estimate(old, ref, algorithm.kl_penalty).numpy())
         rewards = counted.like(-kl_coef * kl.values)
         metrics["actor/reward_kl_penalty"] = float((kl.row_sums() / kl.lengths).mean())

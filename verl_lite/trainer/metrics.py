@@ -49,9 +49,10 @@ def policy_metrics(outputs: Batch, batch: Batch) -> dict[str, float]:
     """The entropy, and how far the trainer is from the rollout that drew these tokens."""
     mask = batch["loss_mask"]
     trainer, rollout = outputs["log_probs"].where(mask).values, batch["rollout_log_probs"].where(mask).values
-    gaps = {"probs": np.abs(np.exp(trainer) - np.exp(rollout)), "log_probs": np.abs(trainer - rollout)}
+    gaps = {"probs": np.exp(trainer) - np.exp(rollout), "log_probs": trainer - rollout}
     metrics = {"actor/entropy": float(outputs["entropy"].where(mask).values.mean())}
     for name, gap in gaps.items():
+        np.abs(gap, out=gap)
         metrics[f"training/rollout_{name}_diff_mean"] = float(gap.mean())
         metrics[f"training/rollout_{name}_diff_max"] = float(gap.max())
     return metrics
