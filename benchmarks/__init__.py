@@ -1,0 +1,1 @@
+"""Measurements for docs/performance.md and docs/troubleshooting.md. Run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,69 @@
+"""TRL's GRPOTrainer on workload W at its best settings: `trl_run PROMPTS REWARD STEPS FOLDER`."""
+
+import json
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks import rewards
+from benchmarks.workload import LEARNING_RATE, MICRO_BATCH, MODEL_NAME, NEW_TOKENS, PROMPTS, SAMPLES
+
+
+class Log(TrainerCallback):
+    """Writes metrics.jsonl under verl_lite's names."""
+
+    def __init__(self, folder):
+        self.file, self.step = folder / "metrics.jsonl", Counter()
+
+    def on_step_end(self, args, state, control, **_):
+        with self.file.open("a") as file:
+            file.write(json.dumps(self.step) + "\n")
+        self.step.clear()
+
+
+def main(prompts_file, reward, steps, folder):
+    log, on_gpu = Log(folder), torch.cuda.is_available()
+
+    class TimedTrainer(GRPOTrainer):
+        def _generate(self, *args, **kwargs):
+            start = time.perf_counter()
+            result = super()._generate(*args, **kwargs)
+            log.step["timing_s/gen"] += time.perf_counter() - start
+            log.step["perf/total_num_tokens"] += sum(len(ids) for part in result[:2] for ids in part)
+            return result
+
+    def score(completions, reward_model, **_):
+        pairs = zip(completions, reward_model, strict=True)
+        return [getattr(rewards, reward)(chat[0]["content"], answer["ground_truth"]) for chat, answer in pairs]
+
+    config = GRPOConfig(
+        output_dir=str(folder),
+        model_init_kwargs={"dtype": "float32"},
+        use_cpu=not on_gpu,
+        bf16=on_gpu,
+        per_device_train_batch_size=MICRO_BATCH,
+        gradient_accumulation_steps=PROMPTS * SAMPLES // MICRO_BATCH,
+        gradient_checkpointing=False,
+        cache_implementation="static",
+        num_generations=SAMPLES,
+        max_completion_length=NEW_TOKENS,
+        temperature=1.0,
+        beta=0.0,
+        learning_rate=LEARNING_RATE,
+        shuffle_dataset=False,
+        max_steps=steps,
+        save_strategy="no",
+        report_to="none",
+    )
+    rows = Dataset.from_list([json.loads(line) for line in prompts_file.read_text().splitlines()])
+    TimedTrainer(MODEL_NAME, reward_funcs=score, args=config, train_dataset=rows, callbacks=[log]).train()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), Path(sys.argv[4]))
