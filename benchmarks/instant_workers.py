@@ -75,8 +75,8 @@ class InstantRewards:
         return future
 
 
-def time_a_step(settings, responses, length, ranks):
-    """The second of two steps. Decoding tokens to text is the tokenizer's work, and is left out."""
+def time_steps(settings, responses, length, ranks):
+    """Five steps after a warm-up. Decoding tokens to text is the tokenizer's work, and is left out."""
     prompts = responses // GROUP
     sizes = [f"data.train_batch_size={prompts}", f"{ROLLOUT}.n={GROUP}", f"data.max_response_length={length}"]
     config = load_config([*settings, *sizes, f"trainer.nnodes={ranks // 8}", "trainer.n_gpus_per_node=8"])
@@ -89,7 +89,8 @@ def time_a_step(settings, responses, length, ranks):
     )
     workers, state = InstantWorkers(ranks, length), TrainState(PromptSampler(prompts, True, 0), 0.001)
     experience, updater = Experience(config, inputs, workers, InstantRewards()), Updater(config, workers, 2)
-    for _ in range(2):
+    seconds = []
+    for _ in range(6):
         workers.seconds = 0.0
-        seconds = train_step(config, state, workers, experience, updater)[1]["timing_s/step"]
-    return seconds - workers.seconds
+        seconds.append(train_step(config, state, workers, experience, updater)[1]["timing_s/step"] - workers.seconds)
+    return seconds[1:]

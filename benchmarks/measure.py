@@ -30,7 +30,7 @@ class Measured:
     steps_at_sample: list[int]
 
 
-def watch_run(command, folder, env=None, memory_every_s=5.0):
+def watch_run(command, folder, env=None, memory_every_s=10.0):
     """Reading the memory takes time from the run, so it is done seldom."""
     folder.mkdir(parents=True, exist_ok=True)
     log, metrics, arrivals, memory, sampled_at = folder / "log", folder / "metrics.jsonl", [], [], 0.0
@@ -38,7 +38,7 @@ def watch_run(command, folder, env=None, memory_every_s=5.0):
         environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
         process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=environment)
     while process.poll() is None:
-        time.sleep(0.05)
+        time.sleep(0.1)
         lines = metrics.read_bytes().count(b"\n") if metrics.exists() else 0
         arrivals += [time.monotonic()] * (lines - len(arrivals))
         if time.monotonic() - sampled_at > memory_every_s:

@@ -3,20 +3,30 @@
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
-from statistics import mean
+from statistics import mean, median
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 
+from benchmarks.instant_workers import time_steps
 from benchmarks.measure import GIB, TRAINER, print_table, run_parts, watch_run
 from benchmarks.workload import MODEL_NAME, PROMPTS, gsm8k_rows, our_overrides, write_prompts
 from tests.runs import ACTOR, MODEL, ROLLOUT, VARIED
 from tests.tiny import Tiny, save_rows
+from verl_lite.config.roles import ModelConfig
+from verl_lite.controller import RayWorkerGroup, register
+from verl_lite.engine.engine import Engine, EngineSpec
+from verl_lite.engine.heads import PolicyHead
+from verl_lite.engine.loading import empty_model, load_model_config, silence_transformers
 
 UPDATE_PEAK = "perf/peak_memory_gb/update_actor"
 # With glibc's defaults the resident set follows what is in use.
 HONEST_MALLOC = {"MALLOC_MMAP_MAX_": "65536", "MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_TRIM_THRESHOLD_": "0"}
+HONEST_MALLOC["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=0"
 
 
 def tiny_run(tiny, name, *settings, **how):
@@ -25,15 +35,15 @@ def tiny_run(tiny, name, *settings, **how):
 
 
 def batch(folder):
-    """Workload W, and the same with 10 times the prompts. Memory is the worker's peak."""
+    """Workload W, and the same with 10 times the prompts. Memory is the worker's peak in the first step."""
     prompts, rows = write_prompts(folder / "prompts.jsonl", gsm8k_rows(folder), PROMPTS * 20), []
-    for factor, steps in ((1, 4), (10, 1)):
+    for factor, steps in ((1, 3), (10, 1)):
         run = folder / str(factor)
         lines = watch_run([*TRAINER, *our_overrides(prompts, "hashed", steps, run, PROMPTS * factor)], run).metrics
-        lines = lines[1:] or lines
+        peaks = [f"{lines[0][f'perf/peak_memory_gb/{phase}']:.2f}" for phase in ("gen", "update_actor")]
+        lines = lines[1:] or lines  # The large batch has no warm-up, which counts against it.
         tokens = mean(line["response_length/mean"] for line in lines) * PROMPTS * factor * 8
         seconds = mean(line["timing_s/step"] for line in lines)
-        peaks = [f"{lines[-1][f'perf/peak_memory_gb/{phase}']:.2f}" for phase in ("gen", "update_actor")]
         rows.append([PROMPTS * factor, f"{tokens:,.0f}", f"{seconds / tokens * 1000:.1f}", *peaks])
     print_table(["Prompts", "Response tokens", "ms a token", "Generate GiB", "Update GiB"], rows)
 
@@ -53,15 +63,10 @@ def vocabulary(folder):
 def ulysses(folder):
     """Four ranks, each group with one 8,192-token sequence at a time. Activations are the update's peak less idle."""
     shape = {"num_hidden_layers": 4, "intermediate_size": 2048, "max_position_embeddings": 9000}
-    tiny, rows = Tiny.create(folder, **shape), []
+    tiny = Tiny.create(folder, **shape)
     settings = [f"{MODEL}.enable_gradient_checkpointing=false", f"{ACTOR}.ppo_micro_batch_size_per_gpu=1"]
-    settings += [
-        "data.train_batch_size=2",
-        f"{ROLLOUT}.n=2",
-        "data.max_prompt_length=8200",
-        "trainer.n_gpus_per_node=4",
-    ]
-    settings += [f"{ACTOR}.entropy_coeff=0.01", "trainer.total_training_steps=1"]
+    settings += ["data.train_batch_size=2", f"{ROLLOUT}.n=2", "data.max_prompt_length=8200"]
+    settings += [f"{ACTOR}.entropy_coeff=0.01", "trainer.total_training_steps=1", "trainer.n_gpus_per_node=4"]
 
     def peak(size, tokens):
         prompts = save_rows(folder / f"{tokens}.jsonl", [letter * tokens for letter in "ab"])
@@ -74,47 +79,29 @@ def ulysses(folder):
 
 
 def loading(folder):
-    """The most private memory that a rank holds while it loads SmolLM2-135M, which is 0.50 GiB in fp32."""
-    from functools import partial
-
-    from verl_lite.controller import RayWorkerGroup
-
+    """The most private memory that a rank gains while it loads SmolLM2-135M, which is 0.50 GiB in fp32."""
     rows = []
     for ranks in (1, 2, 4):
-        with RayWorkerGroup({"loader": partial(loader_role)}, workers_per_node=ranks, env=HONEST_MALLOC) as group:
+        with RayWorkerGroup({"loader": Loader}, workers_per_node=ranks, env=HONEST_MALLOC) as group:
             grown = group["loader"].load()
         rows.append([ranks, f"{max(grown):.2f}", f"{sum(grown):.2f}"])
     print_table(["Ranks", "A rank, GiB", "All ranks, GiB"], rows)
 
 
-def loader_role():
-    import threading
-
-    import psutil
-    import torch
-    from transformers import LlamaForCausalLM  # noqa: F401 (so that importing it is not counted)
-
-    from verl_lite.config.roles import ModelConfig, OptimConfig
-    from verl_lite.controller import register
-    from verl_lite.engine.engine import Engine, EngineSpec
-    from verl_lite.engine.heads import PolicyHead
-    from verl_lite.engine.loading import silence_transformers
-
-    class Loader:
-        @register(slow=True)
-        def load(self):
-            silence_transformers()
-            source, seen = ModelConfig(path=MODEL_NAME), []
-            spec = EngineSpec(PolicyHead, source, torch.device("cpu"), torch.float32, optim=OptimConfig())
-            thread = threading.Thread(target=Engine, args=(spec,))
-            thread.start()
-            while thread.is_alive():
+class Loader:
+    @register(slow=True)
+    def load(self):
+        silence_transformers()
+        source, seen = ModelConfig(path=MODEL_NAME), []
+        empty_model(PolicyHead.auto_class, load_model_config(source), False)  # So that imports are not counted.
+        with ThreadPoolExecutor() as threads:
+            built = threads.submit(Engine, EngineSpec(PolicyHead, source, torch.device("cpu"), torch.float32))
+            while not built.done():
                 memory = psutil.Process().memory_info()
                 seen.append(memory.rss - memory.shared)
                 time.sleep(0.005)
-            return (max(seen) - seen[0]) / GIB
-
-    return Loader()
+        built.result()
+        return (max(seen) - seen[0]) / GIB
 
 
 def steps(folder):
@@ -128,12 +115,11 @@ def steps(folder):
 
 def driver(_folder, responses=8192, length=4096, ranks=256):
     """The real step over stand-in workers that answer at once: 8,192 responses of 4,096 tokens on 256 ranks."""
-    from benchmarks.instant_workers import time_a_step
-
     cases = {"GRPO with a KL loss": ["algorithm.adv_estimator=grpo", f"{ACTOR}.use_kl_loss=true"]}
     cases["PPO with a KL penalty"] = ["algorithm.use_kl_in_reward=true"]
-    rows = [[name, f"{time_a_step(settings, responses, length, ranks):.2f}"] for name, settings in cases.items()]
-    print_table(["Step", "Driver seconds"], rows)
+    times = {name: time_steps(settings, responses, length, ranks) for name, settings in cases.items()}
+    rows = [[name, *(f"{pick(seconds):.2f}" for pick in (median, min, max))] for name, seconds in times.items()]
+    print_table(["Step", "Median s", "Fastest", "Slowest"], rows)
 
 
 def preflight(folder):

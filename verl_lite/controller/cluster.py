@@ -27,6 +27,13 @@ PRIVATE_RAY_ENV = {
     "RAY_worker_niceness": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # Nothing reads these reports, and whenever Ray takes a core, all of a CPU worker's threads wait for it.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_local_fs_monitor_interval_ms": "2000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
     # Other users of the machine can reach loopback. Ray would keep a token of its own in HOME, which we change.
     "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
 }

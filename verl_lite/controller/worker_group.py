@@ -21,7 +21,7 @@ from verl_lite.controller.worker_dict import WorkerDict
 from verl_lite.errors import RunFailedError
 
 Result = TypeVar("Result")
-WAIT_SLICE_S = 0.05
+WAIT_SLICE_S = 0.2
 START_UP = MethodSpec(Dispatch.BROADCAST, slow=True)
 
 

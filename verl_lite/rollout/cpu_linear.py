@@ -15,7 +15,7 @@ def prepack(model: nn.Module) -> None:
     if layers and _works():
         for layer in layers:
             packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
-            vars(layer)["forward"] = partial(_forward, layer, packed)
+            vars(layer)["forward"] = partial(_forward, layer.weight, layer.bias, packed)
 
 
 def unpack(model: nn.Module) -> None:
@@ -28,16 +28,16 @@ def _gains(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= SMALLEST_WEIGHT
 
 
-def _forward(layer: nn.Linear, packed: Tensor, inputs: Tensor) -> Tensor:
-    if inputs.shape[:-1].numel() > FEW_ROWS:
-        return nn.functional.linear(inputs, layer.weight, layer.bias)
-    return torch.ops.mkldnn._linear_pointwise(inputs, packed, layer.bias, "none", [], "")
+def _forward(weight: Tensor, bias: Tensor | None, packed: Tensor, inputs: Tensor) -> Tensor:
+    if inputs.numel() > FEW_ROWS * inputs.shape[-1]:
+        return nn.functional.linear(inputs, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, packed, bias, "none", [], "")
 
 
 def _works() -> bool:
     layer, inputs = nn.Linear(48, 24).requires_grad_(False), torch.randn(1, 3, 48)
     try:
         packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 32)
-        return torch.allclose(_forward(layer, packed, inputs), layer(inputs), atol=1e-5)
+        return torch.allclose(_forward(layer.weight, layer.bias, packed, inputs), layer(inputs), atol=1e-5)
     except (AttributeError, RuntimeError):
         return False

@@ -97,9 +97,9 @@ class _Step:
         self._decoder = decoder
         self.positions = decoder.tensor(prompt + decoded)
         self._new = (decoder.tensor(np.arange(len(slots))), slice(None), decoder.tensor(decoded))
-        seat = np.tril(slots[:, None] == slots, -1).sum(1)
-        self._seats = (decoder.tensor(slots), slice(None), decoder.tensor(seat))
-        self._grid = (int(slots.max()) + 1, int(seat.max()) + 1)
+        self._slots, self._seats = slots, np.tril(slots[:, None] == slots, -1).sum(1)
+        self._stackings: dict[int, tuple[Tensor, Tensor]] = {}
+        self._used_slots = int(slots.max()) + 1
         self._spans = (int(prompt.max()), int(decoded.max()) + 1)
         # How far each cached position lies behind the row's new token; negative where the cache holds nothing of it.
         in_prompt, in_own = (decoder.tensor(np.arange(span)) for span in self._spans)
@@ -110,7 +110,7 @@ class _Step:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         caches = self._decoder.caches(layer, key, value)
         caches[2][self._new], caches[3][self._new] = key, value
-        prompt_keys, prompt_values = (cache[: self._grid[0], :, : self._spans[0]] for cache in caches[:2])
+        prompt_keys, prompt_values = (cache[: self._used_slots, :, : self._spans[0]] for cache in caches[:2])
         own_keys, own_values = (cache[: len(query), :, : self._spans[1]] for cache in caches[2:])
 
         query = (query * options.scale).unflatten(1, (key.shape[1], -1))
@@ -126,10 +126,20 @@ class _Step:
 
     def _by_prompt(self, per_row: Tensor, per_prompt: Tensor) -> Tensor:
         """[row, KV head, query head, a] times its prompt's [KV head, a, b]."""
-        slots, seats = self._grid
-        stacked = per_row.new_zeros(slots, per_row.shape[1], seats, *per_row.shape[2:])
-        stacked[self._seats] = per_row
-        return (stacked.flatten(2, 3) @ per_prompt).unflatten(2, (seats, -1))[self._seats]
+        rows, heads, queries, width = per_row.shape
+        stack, unstack = self._stackings.get(heads) or self._stacking(heads)
+        stacked = per_row.flatten(0, 1).index_select(0, stack).view(self._used_slots, heads, -1, width)
+        product = (stacked @ per_prompt).view(len(stack), queries, -1)
+        return product.index_select(0, unstack).view(rows, heads, queries, -1)
+
+    def _stacking(self, heads: int) -> tuple[Tensor, Tensor]:
+        """Indices from [row, head] to [slot, head, seat] and back. An empty seat repeats row 0, and is never read."""
+        seats = int(self._seats.max()) + 1
+        places = ((self._slots[:, None] * heads + np.arange(heads)) * seats + self._seats[:, None]).ravel()
+        sources = np.zeros(self._used_slots * heads * seats, np.int64)
+        sources[places] = np.arange(len(places))
+        self._stackings[heads] = self._decoder.tensor(sources), self._decoder.tensor(places)
+        return self._stackings[heads]
 
 
 class StockDecoder:

@@ -51,7 +51,7 @@ class HfRollout:
         for parameter in self._model.parameters():
             parameter.data = parameter.new_empty(0)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def generate(self, batch: Batch, sampling: Sampling) -> Batch:
         if not len(batch):
             return responses([], [])

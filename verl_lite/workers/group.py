@@ -15,13 +15,18 @@ from verl_lite.workers.frozen import Reference, RewardModel
 from verl_lite.workers.rollout import Rollout
 
 # glibc would return each large tensor to the kernel and fault its pages in again, a quarter of a CPU step.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
+# Huge pages make the faults that remain, and reading the weights, cheaper.
+TUNED_MALLOC = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 36),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 
 def start_workers(config: Config) -> RayWorkerGroup:
     """Processes with no roles yet. `config` must have been through the pre-flight, which settles its `auto` values."""
     trainer = config.trainer
-    malloc = {name: os.environ.get(name, value) for name, value in KEEP_FREED_MEMORY.items()}
+    malloc = {name: os.environ.get(name, value) for name, value in TUNED_MALLOC.items()}
     return RayWorkerGroup(
         {},
         nodes=trainer.nnodes,
