@@ -9,10 +9,11 @@ from statistics import mean
 
 from benchmarks.measure import TRAINER, describe_machine, print_table, watch_run
 from benchmarks.workload import PROMPTS, gsm8k_rows, our_overrides, write_prompts
-from verl_lite.workers.group import TUNED_MALLOC
 
 # Name: (the reward, tokens in each prompt).
 WORKLOADS = {"W": ("hashed", None), "long": ("hashed", 512), "sparse": ("right_or_wrong", None)}
+# TRL is faster with these. Huge pages, which our workers also ask for, did not help it.
+TRL_ENV = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36), "HF_HUB_DISABLE_TELEMETRY": "1"}
 HEADER = ("Trainer", "Tokens a step", "Generate s", "Rest s", "Step s", "Range s", "Peak GiB")
 
 
@@ -26,7 +27,7 @@ def compare(name, rows, folder, rounds, steps):
         overrides = our_overrides(prompts, reward, steps + 1, run, prompt_tokens=tokens)
         ours.append(watch_run([*TRAINER, *overrides], run, one_gpu))
         command = [sys.executable, "-m", "benchmarks.trl_run", prompts, reward, str(steps + 1), peer]
-        theirs.append(watch_run(command, peer, one_gpu | TUNED_MALLOC | {"HF_HUB_DISABLE_TELEMETRY": "1"}))
+        theirs.append(watch_run(command, peer, one_gpu | TRL_ENV))
 
     print(f"\n## {name}")
     print_table(HEADER, [summarise("verl_lite", ours), summarise("TRL", theirs)])
