@@ -43,7 +43,10 @@ def latencies(folder):
                 group["role"].work(fault, note)
                 ours = ["not noticed", ""]
             except WorkerError as error:
-                ours = [f"{since(note):.2f}", f"{error.failure.kind}, rank {error.failure.rank}"]
+                ours = [
+                    f"{since(note):.2f}",
+                    f"{error.failure.kind}, rank {error.failure.rank}".removesuffix(", rank None"),
+                ]
         rows.append([fault, *ours, with_plain_ray(fault, note)])
     for name, body in REWARD_FAULTS.items():
         file = folder / f"{name}.py"

@@ -16,6 +16,13 @@ ROOT = Path(__file__).parents[1]
 ACTOR, ROLLOUT, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "actor_rollout_ref.model"
 ENDLESS = "trainer.total_training_steps=100000"
 VARIED = ("reward.custom_reward_function.name=varied", "data.max_response_length=6")
+# A background job or nohup hands these down as ignored.
+WITH_DEFAULT_SIGNALS = """
+import os, signal, sys
+for number in (signal.SIGINT, signal.SIGHUP):
+    signal.signal(number, signal.SIG_DFL)
+os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+"""
 
 
 @dataclass(frozen=True)
@@ -95,7 +102,7 @@ def launched(overrides, log, env=None):
     """`python -m verl_lite.main_ppo` with its output in `log`. Whatever it leaves running is killed."""
     with open(log, "w") as output:
         process = subprocess.Popen(
-            [sys.executable, "-m", "verl_lite.main_ppo", *overrides],
+            [sys.executable, "-c", WITH_DEFAULT_SIGNALS, "-m", "verl_lite.main_ppo", *overrides],
             stdout=output,
             stderr=subprocess.STDOUT,
             env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
