@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.runs import ACTOR, MODEL, ROLLOUT, VARIED, Run
-from tests.tiny import EOS, save_rows
+from tests.tiny import EOS, save_model, save_rows
 from verl_lite import WorkerError
 from verl_lite.cli.main import main
 
@@ -34,6 +34,12 @@ def test_rollout_and_trainer_agree_after_each_update(workers, tensor_parallel, t
     responses = [tuple(line["response_ids"]) for line in run.responses()]
     assert len(set(responses)) > 8
     assert all(EOS not in response[:-1] and (response[-1] == EOS or len(response) == 6) for response in responses)
+
+
+def test_tied_embeddings_reach_the_output_layer(train_on_vllm, tmp_path):
+    model = save_model(tmp_path / "tied", tie_word_embeddings=True, vocab_size=4096)
+    run = train_on_vllm(f"{MODEL}.path={model}", f"{ACTOR}.entropy_coeff=0.1")
+    assert [line[GAP] < 1e-3 for line in run.metrics] == [True] * 4
 
 
 def test_the_gap_shows_a_skipped_sync(train_on_vllm, monkeypatch):

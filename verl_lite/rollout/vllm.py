@@ -1,6 +1,7 @@
 """vLLM inside the worker's own process. Neighbouring ranks form a tensor-parallel engine and get the same rows."""
 
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -28,12 +29,14 @@ class VllmRollout:
         model = empty_model(AutoModelForCausalLM, load_model_config(source), source.trust_remote_code)
         self._weight_names = [name for name, _ in model.named_parameters()]
         self._can_sleep = device.type == "cuda" and config.free_cache_engine
+        self._repacks_head = device.type == "cpu" and getattr(model.config, "tie_word_embeddings", False)
         self._asleep = False
         threads = torch.get_num_threads()
         arguments = _engine_arguments(source, config, device, context) | {"enable_sleep_mode": self._can_sleep}
         if device.type == "cuda":
             torch.cuda.empty_cache()
-        self._llm = LLM(**arguments | {"dtype": dtype} | config.engine_kwargs.vllm)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            self._llm = LLM(**arguments | {"dtype": dtype} | config.engine_kwargs.vllm)
         torch.set_num_threads(threads)  # vLLM changes it on CPU.
         self.sleep()
 
@@ -44,6 +47,8 @@ class VllmRollout:
         stream = AccountedWeights(weights, self._weight_names)
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(stream)})
         stream.check_complete()
+        if self._repacks_head:
+            self._llm.apply_model(_repack_output_layer)
         if self._asleep:
             torch.cuda.empty_cache()
             self._llm.wake_up(tags=["kv_cache"])
@@ -82,6 +87,12 @@ class VllmRollout:
         ordered = [finished[row] for row in range(len(batch))]
         log_probs = [[top[token].logprob for token, top in zip(o.token_ids, o.logprobs, strict=True)] for o in ordered]
         return responses([list(output.token_ids) for output in ordered], log_probs)
+
+
+def _repack_output_layer(model: Any) -> None:
+    """On CPU it multiplies by a packed copy of its weight, and a reload renews no copy of a tied weight."""
+    if (head := getattr(model, "lm_head", None)) is not None:
+        head.quant_method.process_weights_after_loading(head)
 
 
 def _engine_arguments(
