@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from verl_lite.batch import Batch
 from verl_lite.config.plan import PassPlan, ceil_div
 from verl_lite.engine.kernels import Kernel, sdpa, soft_cap
+from verl_lite.engine.memory import return_freed_pages
 from verl_lite.engine.packing import Pack
 from verl_lite.engine.ulysses import sequence_group
 
@@ -17,6 +18,7 @@ Entropy = Literal["none", "value", "gradient"]
 LOGITS_IN_A_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 28}
 # The last chunks stay in memory for the backward pass. All earlier ones are computed again.
 CHUNKS_KEPT = 2
+MANY_CHUNKS = 4
 
 
 class Head(nn.Module):
@@ -58,6 +60,8 @@ class PolicyHead(Head):
         cap = getattr(self.model.config, "final_logit_softcapping", None)
 
         def read(hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
+            if hidden.is_cpu and count > MANY_CHUNKS:
+                return_freed_pages()
             return _read_logits(soft_cap(output_layer(hidden), cap), targets, temperature, entropy)
 
         hidden = self.hidden_states(pack)
