@@ -5,7 +5,8 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from verl_lite.engine.kernels import AttentionOptions, Kernel, Segments
+from verl_lite.engine.kernels import AttentionOptions, Kernel
+from verl_lite.engine.segments import Segments
 from verl_lite.engine.ulysses import SequenceGroup
 
 ATTENTION_NAME = "verl_lite"
@@ -20,17 +21,13 @@ class AttentionPlan(Protocol):
 
 
 class PackedAttention:
-    """`key_index` lists each segment's keys in turn, so a shared prompt's appear once for each of its responses."""
-
-    def __init__(self, segments: Segments, key_index: Tensor | None, kernel: Kernel, group: SequenceGroup) -> None:
-        self._segments, self._key_index, self._kernel, self._group = segments, key_index, kernel, group
+    def __init__(self, segments: Segments, kernel: Kernel, group: SequenceGroup) -> None:
+        self._segments, self._kernel, self._group = segments, kernel, group
         self.windows_seen: set[int | None] = set()
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         self.windows_seen.add(options.window)
         query, key, value = (self._group.split_heads(tensor) for tensor in (query, key, value))
-        if self._key_index is not None:
-            key, value = key.index_select(0, self._key_index), value.index_select(0, self._key_index)
         return self._group.split_tokens(self._kernel(query, key, value, self._segments, options))
 
 

@@ -1,17 +1,18 @@
 """Causal attention over many sequences laid end to end, by the best kernel that this device has.
 
-Tensors are [tokens, heads, head size]. A segment may have more keys than queries: its queries are its last positions.
+Tensors are [tokens, heads, head size].
 """
 
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+
+from verl_lite.engine.cpu_attention import BlockAttention
+from verl_lite.engine.segments import Segments
 
 
 @dataclass(frozen=True)
@@ -19,19 +20,6 @@ class AttentionOptions:
     scale: float
     window: int | None = None
     softcap: float | None = None
-
-
-class Segments:
-    def __init__(self, query_lengths: list[int], key_lengths: list[int], device: torch.device) -> None:
-        self.query_lengths, self.key_lengths, self.device = query_lengths, key_lengths, device
-
-    @cached_property
-    def varlen_arguments(self) -> tuple[Tensor, Tensor, int, int]:
-        query_ends, key_ends = (
-            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=self.device)
-            for lengths in (self.query_lengths, self.key_lengths)
-        )
-        return query_ends, key_ends, max(self.query_lengths), max(self.key_lengths)
 
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Segments, AttentionOptions], Tensor]
@@ -42,8 +30,7 @@ def flash_attn(query: Tensor, key: Tensor, value: Tensor, segments: Segments, op
 
     return flash_attn_varlen_func(
         query,
-        key,
-        value,
+        *segments.repeat_prefixes(key, value),
         *segments.varlen_arguments,
         softmax_scale=options.scale,
         causal=True,
@@ -57,14 +44,22 @@ def torch_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, 
 
     if options.softcap:
         raise NotImplementedError("torch's varlen attention has no soft cap")
-    key, value = _match_heads(query, key, value)  # torch 2.11 has no enable_gqa here.
+    key, value = _match_heads(query, *segments.repeat_prefixes(key, value))  # torch 2.11 has no enable_gqa here.
     window = (options.window - 1 if options.window else -1, 0)
     output = varlen_attn(query, key, value, *segments.varlen_arguments, scale=options.scale, window_size=window)
     assert isinstance(output, Tensor)
     return output
 
 
+def cpu_flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:
+    if options.softcap or (options.window and max(segments.key_lengths) > options.window):
+        return sdpa(query, key, value, segments, options)
+    by_kv_head = (tensor.unflatten(1, (key.shape[1], -1)).movedim(0, 2) for tensor in (query, key, value))
+    return BlockAttention.apply(*by_kv_head, segments, options.scale).movedim(2, 0).flatten(1, 2)
+
+
 def sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:
+    key, value = segments.repeat_prefixes(key, value)
     if options.softcap or query.is_cuda:  # On CUDA, the kernel that takes a mask does not group heads.
         key, value = _match_heads(query, key, value)
     pieces = zip(
@@ -104,8 +99,8 @@ def _match_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Ten
 
 def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int, softcap: float | None) -> Kernel:
     """The first fused kernel that runs here and agrees with SDPA, else SDPA."""
-    for kernel in (flash_attn, torch_varlen) if device.type == "cuda" else ():
-        with contextlib.suppress(Exception):  # Not installed, or not built for this GPU, precision or head size.
+    for kernel in (flash_attn, torch_varlen) if device.type == "cuda" else (cpu_flash,):
+        with contextlib.suppress(Exception):  # Not installed, or not built for this device, precision or head size.
             if gap_to_sdpa(kernel, device, dtype, head_size, softcap) < 0.03:
                 return kernel
     return sdpa
@@ -115,10 +110,10 @@ def gap_to_sdpa(
     kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int, softcap: float | None
 ) -> float:
     """The largest relative error of outputs and gradients, on a shared prompt, with and without a window."""
-    segments, generator = Segments([9, 5, 3], [9, 14, 12], device), torch.Generator().manual_seed(0)
+    segments = Segments([9, 5, 3], device, [range(0), range(9), range(9)])
+    generator = torch.Generator().manual_seed(0)
     inputs = [
-        torch.randn(tokens, heads, head_size, generator=generator).to(device, dtype).requires_grad_()
-        for tokens, heads in ((17, 4), (35, 2), (35, 2))
+        torch.randn(17, heads, head_size, generator=generator).to(device, dtype).requires_grad_() for heads in (4, 2, 2)
     ]
     gaps = []
     for window in (None, 4):

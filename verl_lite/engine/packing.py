@@ -7,7 +7,8 @@ import torch
 
 from verl_lite.batch import Batch
 from verl_lite.engine.attention import PackedAttention
-from verl_lite.engine.kernels import Kernel, Segments
+from verl_lite.engine.kernels import Kernel
+from verl_lite.engine.segments import Segments
 from verl_lite.engine.ulysses import SequenceGroup
 
 
@@ -38,10 +39,8 @@ class Pack:
         self.sources, self.targets = tensor(sources[mine] - start), tensor(batch["response_ids"].values[mine])
         self._group, self._places, self._total = group, tensor(mine), len(sources)
 
-        segments = Segments([len(part) for part in layout.tokens], [len(part) for part in layout.keys], device)
-        shares_prompts = segments.key_lengths != segments.query_lengths
-        key_index = tensor(np.concatenate(layout.keys)) if shares_prompts else None
-        self.attention = PackedAttention(segments, key_index, kernel, group)
+        segments = Segments([len(part) for part in layout.tokens], device, layout.prefixes)
+        self.attention = PackedAttention(segments, kernel, group)
 
     def assemble(self, values: torch.Tensor) -> torch.Tensor:
         """From a value for each of this rank's targets to one for each response token of the micro-batch."""
@@ -53,7 +52,7 @@ class _Layout:
         self.size = 0
         self.tokens: list[np.ndarray] = []
         self.positions: list[np.ndarray] = []
-        self.keys: list[np.ndarray] = []
+        self.prefixes: list[range] = []
         self.sources: list[np.ndarray] = []
 
     def add_group(self, prompt: np.ndarray, responses: list[np.ndarray]) -> None:
@@ -72,6 +71,6 @@ class _Layout:
         if len(tokens):
             self.tokens.append(tokens)
             self.positions.append(len(prefix) + np.arange(len(tokens)))
-            self.keys.append(np.r_[prefix.start : prefix.stop, place.start : place.stop])
+            self.prefixes.append(prefix)
             self.size = place.stop
         return place

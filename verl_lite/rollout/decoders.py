@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from verl_lite.engine.kernels import AttentionOptions, Kernel, Segments, soft_cap
+from verl_lite.engine.kernels import AttentionOptions, Kernel, soft_cap
+from verl_lite.engine.segments import Segments
 
 # It depends on the model and on the version of transformers.
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -43,7 +44,7 @@ class SharedPromptDecoder:
         self._decoded = np.concatenate([self._decoded, np.zeros(sum(copies), np.int64)])
         positions = self.tensor(np.concatenate([np.arange(length) for length in lengths]))
         places = (self.tensor(np.repeat(slots, lengths)), slice(None), positions)
-        plan = _Prefill(self, self._kernel, Segments(lengths, lengths, self._device), places)
+        plan = _Prefill(self, self._kernel, Segments(lengths, self._device), places)
         logits = self._run(self.tensor(np.concatenate(prompts)), positions, plan, self.tensor(np.cumsum(lengths) - 1))
         return logits[self.tensor(np.repeat(np.arange(len(prompts)), copies))]
 
@@ -115,30 +116,33 @@ class _Step:
 
         query = (query * options.scale).unflatten(1, (key.shape[1], -1))
         scores = torch.cat([self._by_prompt(query, prompt_keys.mT), query @ own_keys.mT], -1)
-        scores = soft_cap(scores.float(), options.softcap).masked_fill_(self._hidden(options.window), -torch.inf)
+        scores = soft_cap(scores.float(), options.softcap).add_(self._mask(options.window))
         on_prompt, on_own = scores.softmax(-1).to(query.dtype).split(self._spans, -1)
         return (self._by_prompt(on_prompt, prompt_values) + on_own @ own_values).flatten(1, 2)
 
-    def _hidden(self, window: int | None) -> Tensor:
+    def _mask(self, window: int | None) -> Tensor:
+        """To be added to the scores, which is ten times as fast on a CPU as filling them in."""
         if window not in self._masks:
-            self._masks[window] = (self._distance < 0) | (self._distance >= (window or torch.inf))
+            hidden = (self._distance < 0) | (self._distance >= (window or torch.inf))
+            self._masks[window] = torch.where(hidden, -torch.inf, 0.0)
         return self._masks[window]
 
     def _by_prompt(self, per_row: Tensor, per_prompt: Tensor) -> Tensor:
         """[row, KV head, query head, a] times its prompt's [KV head, a, b]."""
         rows, heads, queries, width = per_row.shape
-        stack, unstack = self._stackings.get(heads) or self._stacking(heads)
+        stack, unstack = self._stacking(heads)
         stacked = per_row.flatten(0, 1).index_select(0, stack).view(self._used_slots, heads, -1, width)
         product = (stacked @ per_prompt).view(len(stack), queries, -1)
         return product.index_select(0, unstack).view(rows, heads, queries, -1)
 
     def _stacking(self, heads: int) -> tuple[Tensor, Tensor]:
         """Indices from [row, head] to [slot, head, seat] and back. An empty seat repeats row 0, and is never read."""
-        seats = int(self._seats.max()) + 1
-        places = ((self._slots[:, None] * heads + np.arange(heads)) * seats + self._seats[:, None]).ravel()
-        sources = np.zeros(self._used_slots * heads * seats, np.int64)
-        sources[places] = np.arange(len(places))
-        self._stackings[heads] = self._decoder.tensor(sources), self._decoder.tensor(places)
+        if heads not in self._stackings:
+            seats = int(self._seats.max()) + 1
+            places = ((self._slots[:, None] * heads + np.arange(heads)) * seats + self._seats[:, None]).ravel()
+            sources = np.zeros(self._used_slots * heads * seats, np.int64)
+            sources[places] = np.arange(len(places))
+            self._stackings[heads] = self._decoder.tensor(sources), self._decoder.tensor(places)
         return self._stackings[heads]
 
 
