@@ -1,24 +1,20 @@
 """What a role reads from a model. Each head is FSDP's root, so its output layer is gathered when it runs."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from verl_lite.batch import Batch
-from verl_lite.config.plan import PassPlan, ceil_div
-from verl_lite.engine.kernels import Kernel, sdpa, soft_cap
-from verl_lite.engine.memory import return_freed_pages
+from verl_lite.config.plan import PassPlan
+from verl_lite.engine.kernels import Kernel, sdpa
+from verl_lite.engine.logits import Entropy, Reading, read_hidden_states, read_logits
+from verl_lite.engine.lora import as_one_product
 from verl_lite.engine.packing import Pack
 from verl_lite.engine.ulysses import sequence_group
 
-Entropy = Literal["none", "value", "gradient"]
-LOGITS_IN_A_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 28}
-# The last chunks stay in memory for the backward pass. All earlier ones are computed again.
-CHUNKS_KEPT = 2
-MANY_CHUNKS = 4
+LOGITS_IN_A_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 27}
 
 
 class Head(nn.Module):
@@ -48,39 +44,19 @@ class Head(nn.Module):
 
 
 class PolicyHead(Head):
-    """Log-probs of the response tokens, and their entropy. The logits exist a chunk at a time."""
+    """Log-probs of the response tokens, and their entropy."""
 
     auto_class = AutoModelForCausalLM
 
     def forward(self, pack: Pack, temperature: float = 1.0, entropy: Entropy = "none") -> dict[str, Tensor]:
         if not self.packs:
             logits = self.model(input_ids=pack.input_ids, use_cache=False).logits[0, pack.sources]
-            return _read_logits(logits, pack.targets, temperature, entropy)
-        output_layer = self.model.get_output_embeddings()
-        cap = getattr(self.model.config, "final_logit_softcapping", None)
-
-        def read(hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
-            if hidden.is_cpu and count > MANY_CHUNKS:
-                return_freed_pages()
-            return _read_logits(soft_cap(output_layer(hidden), cap), targets, temperature, entropy)
-
-        hidden = self.hidden_states(pack)
-        size = max(1, LOGITS_IN_A_CHUNK[hidden.device.type] // output_layer.weight.shape[0])
-        count = max(1, ceil_div(len(hidden), size))
-        chunks = list(zip(hidden.tensor_split(count), pack.targets.tensor_split(count), strict=True))
-        recomputed = max(0, len(chunks) - CHUNKS_KEPT) if torch.is_grad_enabled() else 0
-        parts = [checkpoint(read, *chunk, use_reentrant=False) for chunk in chunks[:recomputed]]
-        parts += [read(*chunk) for chunk in chunks[recomputed:]]
-        return {name: pack.assemble(torch.cat([part[name] for part in parts])) for name in parts[0]}
-
-
-def _read_logits(logits: Tensor, targets: Tensor, temperature: float, entropy: Entropy) -> dict[str, Tensor]:
-    log_probs = (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(-1)
-    result = {"log_probs": log_probs.gather(-1, targets[:, None])[:, 0].clone()}  # FSDP warns of views.
-    if entropy != "none":
-        log_probs = log_probs if entropy == "gradient" else log_probs.detach()
-        result["entropy"] = -(log_probs.exp() * log_probs).sum(-1)
-    return result
+            return read_logits(logits, pack.targets, temperature, entropy)
+        layer, cap = self.model.get_output_embeddings(), getattr(self.model.config, "final_logit_softcapping", None)
+        hidden, weight = as_one_product(layer, self.hidden_states(pack))
+        how = Reading(temperature, entropy, cap, LOGITS_IN_A_CHUNK[hidden.device.type])
+        outputs = read_hidden_states(hidden, weight, layer.bias, pack.targets, how)
+        return {name: pack.assemble(values) for name, values in outputs.items()}
 
 
 class ValueHead(Head):

@@ -64,6 +64,14 @@ def adapter_off(model: nn.Module) -> Iterator[None]:
             layer.set_scale(ADAPTER, 1)
 
 
+def as_one_product(layer: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Inputs and a weight whose product is a linear layer's, before its bias. An adapter adds columns to both."""
+    if not adapted_layers(layer):
+        return inputs, layer.weight
+    low_rank = layer.lora_A[ADAPTER](inputs) * layer.scaling[ADAPTER]
+    return torch.cat([inputs, low_rank], -1), torch.cat([layer.weight, layer.lora_B[ADAPTER].weight], -1)
+
+
 def merged_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """Whole tensors under the plain model's names, with any adapter added in."""
     adapted = {f"{name}.base_layer.weight": layer for name, layer in adapted_layers(model).items()}

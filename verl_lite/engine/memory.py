@@ -1,7 +1,6 @@
 """The peak memory of a phase: the device's on CUDA, the process's resident set on CPU."""
 
 import contextlib
-import ctypes
 from pathlib import Path
 
 import psutil
@@ -16,12 +15,6 @@ def reset_peak(device: torch.device) -> None:
         return
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
-
-
-def return_freed_pages() -> None:
-    """glibc cannot reuse a freed block for an aligned one of the same size, so a long series of them piles up."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_gib(device: torch.device) -> float:
