@@ -135,6 +135,8 @@ class Engine:
     @contextmanager
     def _on_device(self, optimizer: bool) -> Iterator[None]:
         self._move(self.spec.device, optimizer)
+        if optimizer and self._optimizer:
+            state.allocate_moments(self._optimizer)
         yield
         sharding.free_gathered_weights(self.head)
         self._move(torch.device("cpu"), optimizer)

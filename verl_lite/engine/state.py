@@ -26,12 +26,16 @@ def load_weights_alone(weights: dict[str, nn.Parameter], folder: Path) -> None:
         dcp.load({"model": _detached(weights)}, checkpoint_id=folder, no_dist=True)
 
 
-def _state(weights: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """The live tensors, so loading fills them in place. These names are part of the checkpoint format."""
-    for weight in weights.values():
+def allocate_moments(optimizer: torch.optim.Optimizer) -> None:
+    """AdamW would wait for its first step, and only the second update would show the real peak of memory."""
+    for weight in optimizer.param_groups[0]["params"]:
         if not optimizer.state[weight]:
             moments = {name: torch.zeros_like(weight) for name in MOMENTS}
             optimizer.state[weight].update(moments, step=torch.zeros((), device=weight.device))
+
+
+def _state(weights: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """The live tensors, so loading fills them in place. These names are part of the checkpoint format."""
     return {"model": _detached(weights), "optimizer": {name: optimizer.state[w] for name, w in weights.items()}}
 
 

@@ -15,11 +15,12 @@ from verl_lite.workers.frozen import Reference, RewardModel
 from verl_lite.workers.rollout import Rollout
 
 # glibc would return each large tensor to the kernel and fault its pages in again, a quarter of a CPU step.
-# Huge pages make the faults that remain, and reading the weights, cheaper.
+# Huge pages make the faults that remain, and reading the weights, cheaper. Without its caches of small blocks, the
+# offcuts of an aligned allocation join it again when it is freed; with them, the next tensor of that size does not fit.
 TUNED_MALLOC = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(1 << 36),
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
 }
 
 
