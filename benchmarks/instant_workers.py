@@ -42,7 +42,8 @@ class InstantWorkers:
     def generate(self, batch, _sampling):
         def answer(part):
             ids = Ragged.from_lengths(np.ones(len(part) * self.length, np.int32), [self.length] * len(part))
-            return {"response_ids": ids, "rollout_log_probs": self._noise(ids)}
+            texts = np.full(len(part), "", object)
+            return {"response_ids": ids, "rollout_log_probs": self._noise(ids), "output": texts}
 
         return self._dispatch(batch, answer)
 
@@ -76,17 +77,14 @@ class InstantRewards:
 
 
 def time_steps(settings, responses, length, ranks):
-    """Five steps after a warm-up. Decoding tokens to text is the tokenizer's work, and is left out."""
+    """Five steps after a warm-up."""
     prompts = responses // GROUP
     sizes = [f"data.train_batch_size={prompts}", f"{ROLLOUT}.n={GROUP}", f"data.max_response_length={length}"]
     config = load_config([*settings, *sizes, f"trainer.nnodes={ranks // 8}", "trainer.n_gpus_per_node=8"])
     prompt = SimpleNamespace(
         ids=np.ones(PROMPT_TOKENS, np.int32), data_source="", ground_truth="", extra_info={}, origin=""
     )
-    tokenizer = SimpleNamespace(batch_decode=lambda rows, **_: [""] * len(rows))
-    inputs = SimpleNamespace(
-        train=[prompt] * prompts, stop_tokens=(0,), tokenizer=tokenizer, runs_reward_function=True, reward_model=None
-    )
+    inputs = SimpleNamespace(train=[prompt] * prompts, stop_tokens=(0,), runs_reward_function=True, reward_model=None)
     workers, state = InstantWorkers(ranks, length), TrainState(PromptSampler(prompts, True, 0), 0.001)
     experience, updater = Experience(config, inputs, workers, InstantRewards()), Updater(config, workers, 2)
     seconds = []

@@ -90,9 +90,8 @@ class Experience:
         generate = self._workers["rollout"].generate
         generated = metrics.measure("gen", generate, rows.select("group", "seed", "prompt_ids"), sampling)
         ids = generated["response_ids"]
-        texts = self._inputs.tokenizer.batch_decode([row.tolist() for row in ids], skip_special_tokens=True)
         mask = ids.like(np.ones(len(ids.values), bool))
-        return rows.with_columns(**generated.columns, loss_mask=mask, output=objects(texts))
+        return rows.with_columns(**generated.columns, loss_mask=mask)
 
     def _start_greedy_baseline(self, batch: Batch, metrics: StepMetrics) -> Callable[[], dict[str, np.ndarray]]:
         one_for_each_prompt = batch.select("group", "seed", "prompt", "prompt_ids").take(_firsts(rows_by_group(batch)))

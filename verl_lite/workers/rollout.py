@@ -1,8 +1,11 @@
 """Generation, with weights that come straight from the actor in the same process."""
 
+import numpy as np
+
 from verl_lite.batch import Batch
 from verl_lite.config.schema import Config
 from verl_lite.controller import WorkerDict, register
+from verl_lite.data.tokenizer import load_tokenizer
 from verl_lite.engine.engine import Engine
 from verl_lite.rollout.hf import HfRollout
 from verl_lite.rollout.interface import RolloutEngine, Sampling
@@ -15,6 +18,7 @@ class Rollout(Role):
         super().__init__(config)
         model, settings = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
         self._actor: Engine = WorkerDict.current()["actor"].engine
+        self._tokenizer = load_tokenizer(model.tokenizer_path or model.path, model.trust_remote_code)
         self._engine: RolloutEngine
         if settings.name == "vllm":
             self._engine = VllmRollout(model, settings, self.device, self.dtype, config.max_sequence_length)
@@ -28,7 +32,10 @@ class Rollout(Role):
 
     @phase
     def generate(self, batch: Batch, sampling: Sampling) -> Batch:
-        return self._engine.generate(batch, sampling)
+        """The text is decoded here, on all ranks at once. The driver would take a second for a million tokens."""
+        generated = self._engine.generate(batch, sampling)
+        texts = [self._tokenizer.decode(ids.tolist(), skip_special_tokens=True) for ids in generated["response_ids"]]
+        return generated.with_columns(output=np.array(texts, object))
 
     @register()
     def sleep(self) -> None:
