@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from verl_lite.batch import Ragged
+from verl_lite.config.plan import ceil_div
 from verl_lite.config.schema import AlgorithmConfig
 from verl_lite.registry import estimators, register_adv_est
 
@@ -59,7 +60,7 @@ def whiten(column: Ragged) -> Ragged:
 def discounted_sums(column: Ragged, discount: float) -> Ragged:
     """y[t] = x[t] + discount * y[t + 1] in each row, a block of positions at a time as a matrix product."""
     dtype, lengths, steps = column.values.dtype, column.lengths.tolist(), np.arange(SCAN_BLOCK)
-    padded = np.zeros((len(column), -(-max(lengths) // SCAN_BLOCK) * SCAN_BLOCK), dtype)
+    padded = np.zeros((len(column), ceil_div(max(lengths), SCAN_BLOCK) * SCAN_BLOCK), dtype)
     for place, row in zip(padded, column, strict=True):
         place[: len(row)] = row
     within = np.tril(discount ** np.abs(steps[:, None] - steps)).astype(dtype)

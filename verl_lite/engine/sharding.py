@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from verl_lite.config.plan import ceil_div
 from verl_lite.config.roles import FsdpConfig
 from verl_lite.progress import report_progress
 
@@ -90,7 +91,7 @@ def whole(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     group, part = _shard_group(tensor), local_part(tensor.detach()).to(dtype)
     if group is None or group.size() == 1:
         return part
-    rows = -(-len(tensor) // group.size())
+    rows = ceil_div(len(tensor), group.size())
     padded, gathered = part.new_zeros(rows, *part.shape[1:]), part.new_empty(group.size(), rows, *part.shape[1:])
     padded[: len(part)] = part
     dist.all_gather(list(gathered), padded, group=group)
