@@ -12,8 +12,8 @@ from verl_lite.data.gsm8k import prepare_gsm8k
 
 MODEL_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, SAMPLES, NEW_TOKENS, LEARNING_RATE = 4, 8, 64, 1e-6
-# TRL is fastest with micro-batches of 4 rows. Our token budget is about what those hold.
-MICRO_BATCH, USUAL_PROMPT = 4, 111
+# TRL is fastest with micro-batches of 4 rows. Our token budget holds one group, if its prompt is no longer than this.
+MICRO_BATCH, LONG_QUESTION = 4, 180
 
 
 def gsm8k_rows(folder):
@@ -44,7 +44,7 @@ def our_overrides(prompts_file, reward, steps, folder, prompts=PROMPTS, prompt_t
     return [
         f"{MODEL}.path={MODEL_NAME}",
         f"{MODEL}.enable_gradient_checkpointing=false",
-        f"{ACTOR}.ppo_max_token_len_per_gpu={MICRO_BATCH * ((prompt_tokens or USUAL_PROMPT) + NEW_TOKENS)}",
+        f"{ACTOR}.ppo_max_token_len_per_gpu={(prompt_tokens or LONG_QUESTION) + SAMPLES * (NEW_TOKENS + 1)}",
         f"{ACTOR}.ppo_mini_batch_size={prompts}",
         f"{ACTOR}.optim.lr={LEARNING_RATE}",
         f"{ROLLOUT}.name=hf",
