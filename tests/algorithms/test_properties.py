@@ -20,8 +20,8 @@ def test_equal_rewards_in_fp32_and_a_lone_survivor_give_exactly_zero(name):
 
 
 @pytest.mark.parametrize("discount", [0.0, 0.9, 1.0])
-def test_discounted_sums_carry_over_blocks(discount):
-    rows = [np.random.default_rng(length).normal(size=length) for length in (1, 64, 65, 200)]
+def test_discounted_sums_carry_over_blocks_and_stay_within_their_row(discount):
+    rows = [np.random.default_rng(length).normal(size=length) for length in (1, 64, 65, 200, *[3, 2] * 130, 70)]
     for row, sums in zip(rows, discounted_sums(Ragged.from_rows(rows, float), discount), strict=True):
         expected = [sum(x * discount**k for k, x in enumerate(row[start:])) for start in range(len(row))]
         np.testing.assert_allclose(sums, expected, atol=1e-9)

@@ -58,9 +58,18 @@ def whiten(column: Ragged) -> Ragged:
 
 
 def discounted_sums(column: Ragged, discount: float) -> Ragged:
-    """y[t] = x[t] + discount * y[t + 1] in each row, a block of positions at a time as a matrix product."""
-    dtype, lengths, steps = column.values.dtype, column.lengths.tolist(), np.arange(SCAN_BLOCK)
-    padded = np.zeros((len(column), ceil_div(max(lengths), SCAN_BLOCK) * SCAN_BLOCK), dtype)
+    """y[t] = x[t] + discount * y[t + 1] in each row."""
+    sums = column.like(np.empty_like(column.values))
+    for slab, places in zip(column.slabs(), sums.slabs(), strict=True):
+        for place, row in zip(places, _padded_discounted_sums(slab, discount), strict=True):
+            place[:] = row[: len(place)]
+    return sums
+
+
+def _padded_discounted_sums(column: Ragged, discount: float) -> np.ndarray:
+    """A block of positions at a time, as a matrix product."""
+    dtype, steps = column.values.dtype, np.arange(SCAN_BLOCK)
+    padded = np.zeros((len(column), ceil_div(column.lengths.max(), SCAN_BLOCK) * SCAN_BLOCK), dtype)
     for place, row in zip(padded, column, strict=True):
         place[: len(row)] = row
     within = np.tril(discount ** np.abs(steps[:, None] - steps)).astype(dtype)
@@ -68,7 +77,7 @@ def discounted_sums(column: Ragged, discount: float) -> Ragged:
     from_next = (discount ** (SCAN_BLOCK - steps)).astype(dtype)
     for block in reversed(range(blocks.shape[1] - 1)):
         blocks[:, block] += blocks[:, block + 1, :1] * from_next
-    return Ragged.from_rows((row.ravel()[:length] for row, length in zip(blocks, lengths, strict=True)), dtype)
+    return blocks.reshape(padded.shape)
 
 
 def _centred(scores: np.ndarray, _lengths: np.ndarray) -> np.ndarray:
@@ -83,9 +92,11 @@ def _deviation(scores: np.ndarray, config: AlgorithmConfig) -> float:
 def gae(inputs: AdvantageInputs, config: AlgorithmConfig) -> tuple[Ragged, Ragged]:
     assert inputs.values is not None
     rewards, values = inputs.token_rewards, inputs.values.values
-    next_values = np.roll(values, -1)
-    next_values[rewards.offsets[1:] - 1] = 0
-    errors = config.gamma * next_values + rewards.values - values
+    errors = np.roll(values, -1).astype(np.result_type(values, rewards.values), copy=False)  # The next values.
+    errors[rewards.offsets[1:] - 1] = 0
+    errors *= config.gamma
+    errors += rewards.values
+    errors -= values
     advantages = discounted_sums(rewards.like(errors), config.gamma * config.lam)
     return whiten(advantages), rewards.like(advantages.values + values)
 

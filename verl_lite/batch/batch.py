@@ -51,16 +51,18 @@ class Batch:
         )
 
     @staticmethod
-    def concat(parts: Sequence["Batch"]) -> "Batch":
-        """The rows of all parts in turn, with the first part's `meta`."""
+    def concat(parts: Sequence["Batch"], order: Sequence[int] | None = None) -> "Batch":
+        """The rows of all parts, with the first part's `meta`. An `order` does as `take`, without a second copy."""
         filled = [part for part in parts if len(part)] or [parts[0]]
-        columns = {
-            name: (Ragged.concat if isinstance(column, Ragged) else np.concatenate)([part[name] for part in filled])
-            for name, column in filled[0].columns.items()
-        }
-        return Batch(columns, parts[0].meta)
+
+        def join(pieces: list[Any]) -> Any:
+            if isinstance(pieces[0], Ragged):
+                return Ragged.concat(pieces, order)
+            return np.concatenate(pieces)[slice(None) if order is None else list(order)]
+
+        return Batch({name: join([part[name] for part in filled]) for name in filled[0].columns}, parts[0].meta)
 
     @staticmethod
     def reassemble(parts: Sequence["Batch"], rows: Sequence[Sequence[int]]) -> "Batch":
         """Undo `[batch.take(some) for some in rows]`."""
-        return Batch.concat(parts).take(np.argsort([row for some in rows for row in some]))
+        return Batch.concat(parts, np.argsort([row for some in rows for row in some]).tolist())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,10 @@ class Ragged:
         return cls.from_lengths(np.concatenate([np.empty(0, dtype), *arrays]), [len(array) for array in arrays])
 
     @classmethod
-    def concat(cls, parts: Sequence["Ragged"]) -> "Ragged":
-        values = np.concatenate([part.values for part in parts])
-        return cls.from_lengths(values, np.concatenate([part.lengths for part in parts]))
+    def concat(cls, parts: Sequence["Ragged"], order: Sequence[int] | None = None) -> "Ragged":
+        rows = [row for part in parts for row in part]
+        dtype = np.result_type(*{part.values.dtype for part in parts})
+        return cls.from_rows(rows if order is None else (rows[at] for at in order), dtype)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -36,7 +38,7 @@ class Ragged:
         return self.values[self.offsets[row] : self.offsets[row + 1]]
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        return (self[row] for row in range(len(self)))
+        return (self.values[start:end] for start, end in pairwise(self.offsets.tolist()))
 
     @property
     def lengths(self) -> np.ndarray:
@@ -54,6 +56,10 @@ class Ragged:
                 runs.append([start, end])
         pieces = [self.values[start:end] for start, end in runs or [[0, 0]]]
         return Ragged.from_lengths(np.concatenate(pieces) if len(pieces) > 1 else pieces[0], ends - starts)
+
+    def slabs(self, size: int = 128) -> Iterator["Ragged"]:
+        """Views of `size` rows at a time. Arithmetic on one stays in the cache, and needs no fresh pages."""
+        return (self.take(range(start, min(start + size, len(self)))) for start in range(0, len(self), size))
 
     def like(self, values: np.ndarray) -> "Ragged":
         """Other values in the same shape."""

@@ -48,13 +48,14 @@ def update_metrics(result: Batch, mini: Batch) -> dict[str, float]:
 def policy_metrics(outputs: Batch, batch: Batch) -> dict[str, float]:
     """The entropy, and how far the trainer is from the rollout that drew these tokens."""
     mask = batch["loss_mask"]
-    trainer, rollout = outputs["log_probs"].where(mask).values, batch["rollout_log_probs"].where(mask).values
-    gaps = {"probs": np.exp(trainer) - np.exp(rollout), "log_probs": trainer - rollout}
+    trainer, rollout = outputs["log_probs"].where(mask), batch["rollout_log_probs"].where(mask)
+    slabs = [(ours.values, theirs.values) for ours, theirs in zip(trainer.slabs(), rollout.slabs(), strict=True)]
     metrics = {"actor/entropy": float(outputs["entropy"].where(mask).values.mean())}
-    for name, gap in gaps.items():
-        np.abs(gap, out=gap)
-        metrics[f"training/rollout_{name}_diff_mean"] = float(gap.mean())
-        metrics[f"training/rollout_{name}_diff_max"] = float(gap.max())
+    for name, scale in (("probs", np.exp), ("log_probs", np.asarray)):
+        gaps = (np.abs(scale(ours) - scale(theirs)) for ours, theirs in slabs)
+        sums, peaks = np.array([(gap.sum(), gap.max(initial=0)) for gap in gaps], float).T
+        metrics[f"training/rollout_{name}_diff_mean"] = float(sums.sum() / len(trainer.values))
+        metrics[f"training/rollout_{name}_diff_max"] = float(peaks.max())
     return metrics
 
 
