@@ -1,5 +1,6 @@
 """The trainer on real vLLM. `make test-vllm` installs it."""
 
+import os
 import subprocess
 import sys
 
@@ -13,6 +14,13 @@ from verl_lite.cli.main import main
 pytestmark = pytest.mark.vllm
 GAP = "training/rollout_log_probs_diff_max"
 PLANTED = f"{MODEL}.external_lib=tests.vllm.planted"
+
+
+@pytest.fixture(autouse=True)
+def no_run_leaves_shared_memory():
+    before = set(os.listdir("/dev/shm"))
+    yield
+    assert set(os.listdir("/dev/shm")) <= before
 
 
 @pytest.fixture

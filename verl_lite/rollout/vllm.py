@@ -26,6 +26,7 @@ class VllmRollout:
         os.environ.update(defaults | dict(os.environ))
         from vllm import LLM
 
+        _use_no_named_shared_memory()
         model = empty_model(AutoModelForCausalLM, load_model_config(source), source.trust_remote_code)
         self._weight_names = [name for name, _ in model.named_parameters()]
         self._can_sleep = device.type == "cuda" and config.free_cache_engine
@@ -87,6 +88,18 @@ class VllmRollout:
         ordered = [finished[row] for row in range(len(batch))]
         log_probs = [[top[token].logprob for token, top in zip(o.token_ids, o.logprobs, strict=True)] for o in ordered]
         return responses([list(output.token_ids) for output in ordered], log_probs)
+
+
+def _use_no_named_shared_memory() -> None:
+    """A killed worker cannot remove its segments from /dev/shm, and on CPU their names are the same in every run.
+
+    vLLM has no setting for either kind. Without them, it uses the process group.
+    """
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
+    MessageQueue.create_from_process_group = lambda *_, **__: None
 
 
 def _repack_output_layer(model: Any) -> None:
