@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 SETTINGS := pyproject.toml setup.py constraints.txt
 
-.PHONY: setup demo test test-slow test-vllm test-slurm test-gpu lint docs bench
+.PHONY: setup demo test test-kernels test-slow test-vllm test-slurm test-gpu lint docs bench bench-costs
 
 setup: .venv/.installed
 
@@ -25,6 +25,15 @@ test: .venv/.installed-dev
 
 test-slow test-slurm test-gpu: .venv/.installed-dev
 	$(BIN)/python -m pytest -rs -m $(@:test-%=%) $(ARGS)
+
+# A CPU build of torch brings no Triton. Its interpreter needs 3.7.1, and the kernels must also build with 3.6.
+.venv/.installed-triton: .venv/.installed-dev
+	$(BIN)/python $(INSTALL) -c constraints.txt triton
+	$(BIN)/python $(INSTALL) --no-deps --upgrade --target .venv/triton-3.6 triton==3.6.0
+	@touch $@
+
+test-kernels: .venv/.installed-triton
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest -m kernels tests/kernels $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -50,7 +59,11 @@ test-vllm: .venv-vllm/.installed
 .venv-bench/.installed: $(SETTINGS)
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/python $(INSTALL) -c constraints.txt -e . trl==1.20.0
+	.venv-bench/bin/python $(INSTALL) -c constraints.txt liger-kernel
 	@touch $@
 
 bench: .venv-bench/.installed
 	.venv-bench/bin/python -m benchmarks.against_trl $(ARGS)
+
+bench-costs: .venv/.installed-triton
+	$(BIN)/python -m benchmarks.gpu_costs $(ARGS)

@@ -1,38 +1,73 @@
-"""Step time and memory beside TRL's. The two take turns on the same prompts, and each run's first step is not timed."""
+"""Step time and memory beside TRL's. They take turns on the same prompts, and each run's first step is not timed."""
 
 import argparse
 import os
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.measure import TRAINER, describe_machine, print_table, watch_run
-from benchmarks.workload import PROMPTS, gsm8k_rows, our_overrides, write_prompts
+import torch
 
-# Name: (the reward, tokens in each prompt).
-WORKLOADS = {"W": ("hashed", None), "long": ("hashed", 512), "sparse": ("right_or_wrong", None)}
+from benchmarks.measure import TRAINER, RunFailed, checkout, describe_machine, print_table, watch_run
+from benchmarks.workload import TRL_VARIANTS, WORKLOADS, gsm8k_rows, our_overrides, write_prompts
+from tests.runs import ROLLOUT
+
+OURS, ON_GPU = "verl_lite", torch.cuda.is_available()
 # TRL is faster with these. Huge pages, which our workers also ask for, did not help it.
 TRL_ENV = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36), "HF_HUB_DISABLE_TELEMETRY": "1"}
-HEADER = ("Trainer", "Tokens a step", "Generate s", "Rest s", "Step s", "Range s", "Peak GiB")
+HEADER = ("Trainer", "Tokens a step", "Generate s", "Rest s", "Step s", "Range s", "Host GiB", "Device GiB")
 
 
-def compare(name, rows, folder, rounds, steps):
-    reward, tokens = WORKLOADS[name]
-    prompts = write_prompts(folder / f"{name}.jsonl", rows, PROMPTS * (steps + 1), tokens)
+def trainers(name, rows, folder, arguments):
+    """For each trainer, a function from a run folder to what was measured there."""
+    workload, steps = WORKLOADS[name], arguments.steps + 1
+    prompts = write_prompts(folder / f"{name}.jsonl", rows, workload.prompts * steps, workload.prompt_tokens)
+    model = workload.model_in(folder / f"{name}-model")
     one_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
-    ours, theirs = [], []
-    for turn in range(rounds):
-        run, peer = folder / f"{name}-{turn}", folder / f"{name}-{turn}-trl"
-        overrides = our_overrides(prompts, reward, steps + 1, run, prompt_tokens=tokens)
-        ours.append(watch_run([*TRAINER, *overrides], run, one_gpu))
-        command = [sys.executable, "-m", "benchmarks.trl_run", prompts, reward, str(steps + 1), peer]
-        theirs.append(watch_run(command, peer, one_gpu | TRL_ENV))
 
+    def watch(command, run, env, cwd=None):
+        return watch_run(command, run, one_gpu | env, 2.0, cwd)
+
+    def ours(*more, cwd=None):
+        return lambda run: watch([*TRAINER, *our_overrides(workload, prompts, steps, run, model), *more], run, {}, cwd)
+
+    def trl(variant):
+        command = [sys.executable, "-m", "benchmarks.trl_run", name, variant, model, prompts, str(steps)]
+        return lambda run: watch([*command, run], run, TRL_ENV)
+
+    chosen = {OURS: ours()}
+    if ON_GPU and find_spec("vllm"):
+        chosen["verl_lite on vLLM"] = ours(f"{ROLLOUT}.name=vllm")
+    if arguments.baseline:
+        chosen[arguments.baseline] = ours(cwd=checkout(arguments.baseline, folder / name))
+    variants = list(TRL_VARIANTS)[: 0 if arguments.no_trl else None if workload.shape else 1]
+    return chosen | {f"TRL, {variant}": trl(variant) for variant in variants}
+
+
+def compare(name, rows, folder, arguments):
     print(f"\n## {name}")
-    print_table(HEADER, [summarise("verl_lite", ours), summarise("TRL", theirs)])
-    by_round = ", ".join(f"{mean(b.seconds) / mean(a.seconds):.2f}" for a, b in zip(ours, theirs, strict=True))
-    print(f"\nSpeed-up: {step_seconds(theirs) / step_seconds(ours):.2f} (by round: {by_round})")
+    starters = trainers(name, rows, folder, arguments)
+    results = {trainer: [] for trainer in starters}
+    for turn in range(arguments.rounds):
+        for number, trainer in enumerate(list(results)):
+            try:
+                results[trainer].append(starters[trainer](folder / f"{name}-{turn}-{number}-{len(results)}"))
+            except RunFailed as failure:
+                if trainer == OURS:
+                    raise
+                print(f"{trainer} does not run here: {str(failure).strip().splitlines()[-1]}")
+                del results[trainer]
+
+    print_table(HEADER, [summarise(trainer, runs) for trainer, runs in results.items()])
+    ours = results.pop(OURS)
+    print()
+    for trainer, runs in sorted(results.items(), key=lambda item: step_seconds(item[1])):
+        by_round = ", ".join(f"{mean(b.seconds) / mean(a.seconds):.2f}" for a, b in zip(ours, runs, strict=True))
+        print(f"Speed-up over {trainer}: {step_seconds(runs) / step_seconds(ours):.2f} (by round: {by_round})")
+    print(f"MFU of the update: {metric(ours, 'perf/mfu/actor'):.0%}")
+    print(f"Generated tokens a second: {metric(ours, 'perf/generated_tokens_per_second'):,.0f}")
     print(f"Responses skipped: {metric(ours, 'actor/skipped_responses'):.0%}")
     print(f"Driver, Ray and dispatch: {1 - metric(ours, 'perf/worker_seconds') / step_seconds(ours):.1%} of a step")
 
@@ -46,6 +81,7 @@ def summarise(trainer, runs):
         *(f"{value:.1f}" for value in (generate, step - generate, step)),
         f"{min(seconds):.1f} to {max(seconds):.1f}",
         f"{max(max(run.memory_gib) for run in runs):.2f}",
+        f"{max(max(run.device_gib) for run in runs):.1f}" if ON_GPU else "",
     ]
 
 
@@ -59,15 +95,19 @@ def metric(runs, name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS, default=["G"] if ON_GPU else ["W", "long", "sparse"]
+    )
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=2, help="timed steps in each run")
+    parser.add_argument("--baseline", metavar="COMMIT", help="also run this earlier commit")
+    parser.add_argument("--no-trl", action="store_true")
     arguments = parser.parse_args()
     print(describe_machine())
     with tempfile.TemporaryDirectory() as folder:
         rows = gsm8k_rows(Path(folder))
         for name in arguments.workloads:
-            compare(name, rows, Path(folder), arguments.rounds, arguments.steps)
+            compare(name, rows, Path(folder), arguments)
 
 
 if __name__ == "__main__":

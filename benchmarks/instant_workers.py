@@ -18,7 +18,7 @@ from verl_lite.trainer.step import train_step
 from verl_lite.trainer.updates import Updater
 
 GROUP, PROMPT_TOKENS = 8, 512
-META = {"seconds": 0.0, "peak_memory_gb": 0.0, "grad_norm": 1.0}
+META = {"seconds": 0.0, "peak_memory_gb": 0.0, "grad_norm": 1.0, "seconds_at_peak": 0.0}
 
 
 class InstantWorkers:
@@ -31,7 +31,7 @@ class InstantWorkers:
     def __getitem__(self, role):
         return self
 
-    def update_weights(self):
+    def update_weights(self, _version=0):
         pass
 
     sleep = update_weights
@@ -43,7 +43,7 @@ class InstantWorkers:
         def answer(part):
             ids = Ragged.from_lengths(np.ones(len(part) * self.length, np.int32), [self.length] * len(part))
             texts = np.full(len(part), "", object)
-            return {"response_ids": ids, "rollout_log_probs": self._noise(ids), "output": texts}
+            return {"response_ids": ids, "rollout_log_probs": self._noise(ids), "output": texts, "finish_reason": texts}
 
         return self._dispatch(batch, answer)
 

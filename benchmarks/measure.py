@@ -2,10 +2,13 @@
 
 import argparse
 import contextlib
+import io
 import os
 import platform
+import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from dataclasses import dataclass
@@ -17,6 +20,7 @@ import psutil
 from tests.runs import ROOT, Run, process_tree
 
 GIB = 1 << 30
+RELEASED = "83107f3"
 TRAINER = (sys.executable, "-m", "verl_lite.main_ppo")
 
 
@@ -28,24 +32,36 @@ class Measured:
     seconds: list[float]
     memory_gib: list[float]
     steps_at_sample: list[int]
+    device_gib: list[float]
 
 
-def watch_run(command, folder, env=None, memory_every_s=10.0):
+class RunFailed(SystemExit):
+    """Its message ends with the run's last output."""
+
+
+def checkout(commit, folder):
+    """That commit's package alone. A process that starts in the returned folder imports it in place of ours."""
+    archive = subprocess.check_output(["git", "archive", commit, "verl_lite", "configs"], cwd=ROOT)
+    tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder / commit, filter="data")
+    return folder / commit
+
+
+def watch_run(command, folder, env=None, memory_every_s=10.0, cwd=None):
     """Reading the memory takes time from the run, so it is done seldom."""
     folder.mkdir(parents=True, exist_ok=True)
     log, metrics, arrivals, memory, sampled_at = folder / "log", folder / "metrics.jsonl", [], [], 0.0
     with log.open("w") as output:
         environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
-        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=environment)
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=environment, cwd=cwd)
     while process.poll() is None:
         time.sleep(0.1)
         lines = metrics.read_bytes().count(b"\n") if metrics.exists() else 0
         arrivals += [time.monotonic()] * (lines - len(arrivals))
         if time.monotonic() - sampled_at > memory_every_s:
-            memory.append((tree_memory_gib(process.pid), lines))
+            memory.append((tree_memory_gib(process.pid), lines, device_memory_gib(environment)))
             sampled_at = time.monotonic()
     if process.returncode:
-        sys.exit(f"{command[:3]} ended with {process.returncode}:\n{log.read_text()[-3000:]}")
+        raise RunFailed(f"{command[:3]} ended with {process.returncode}:\n{log.read_text()[-3000:]}")
     seconds = [later - earlier for earlier, later in pairwise(arrivals)]
     return Measured(Run(folder).metrics, seconds, *map(list, zip(*memory, strict=True)))
 
@@ -57,6 +73,14 @@ def tree_memory_gib(pid):
         with contextlib.suppress(psutil.Error):
             total += process.memory_full_info().pss
     return total / GIB
+
+
+def device_memory_gib(env):
+    """All that is in use on the run's GPU, with what its allocators hold. It is 0 where there is none."""
+    if not shutil.which("nvidia-smi"):
+        return 0.0
+    query = ["--query-gpu=memory.used", "--format=csv,noheader,nounits", f"--id={env.get('CUDA_VISIBLE_DEVICES', 0)}"]
+    return int(subprocess.check_output(["nvidia-smi", *query]).split()[0]) / 1024
 
 
 def describe_machine():

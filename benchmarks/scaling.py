@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import cycle, islice
 from statistics import mean, median
 
@@ -14,7 +15,7 @@ import torch
 
 from benchmarks.instant_workers import time_steps
 from benchmarks.measure import GIB, TRAINER, print_table, run_parts, watch_run
-from benchmarks.workload import MODEL_NAME, PROMPTS, gsm8k_rows, our_overrides, write_prompts
+from benchmarks.workload import MODEL_NAME, W, gsm8k_rows, our_overrides, write_prompts
 from tests.runs import ACTOR, MODEL, ROLLOUT, VARIED
 from tests.tiny import Tiny, save_rows
 from verl_lite.config.roles import ModelConfig
@@ -36,15 +37,17 @@ def tiny_run(tiny, name, *settings, **how):
 
 def batch(folder):
     """Workload W, and the same with 10 times the prompts. Memory is the worker's peak in the first step."""
-    prompts, rows = write_prompts(folder / "prompts.jsonl", gsm8k_rows(folder), PROMPTS * 20), []
+    prompts, rows = write_prompts(folder / "prompts.jsonl", gsm8k_rows(folder), W.prompts * 20), []
     for factor, steps in ((1, 3), (10, 1)):
         run = folder / str(factor)
-        lines = watch_run([*TRAINER, *our_overrides(prompts, "hashed", steps, run, PROMPTS * factor)], run).metrics
+        lines = watch_run(
+            [*TRAINER, *our_overrides(replace(W, prompts=W.prompts * factor), prompts, steps, run)], run
+        ).metrics
         peaks = [f"{lines[0][f'perf/peak_memory_gb/{phase}']:.2f}" for phase in ("gen", "update_actor")]
         lines = lines[1:] or lines  # The large batch has no warm-up, which counts against it.
-        tokens = mean(line["response_length/mean"] for line in lines) * PROMPTS * factor * 8
+        tokens = mean(line["response_length/mean"] for line in lines) * W.prompts * factor * 8
         seconds = mean(line["timing_s/step"] for line in lines)
-        rows.append([PROMPTS * factor, f"{tokens:,.0f}", f"{seconds / tokens * 1000:.1f}", *peaks])
+        rows.append([W.prompts * factor, f"{tokens:,.0f}", f"{seconds / tokens * 1000:.1f}", *peaks])
     print_table(["Prompts", "Response tokens", "ms a token", "Generate GiB", "Update GiB"], rows)
 
 

@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer on workload W at its best settings: `trl_run PROMPTS REWARD STEPS FOLDER`."""
+"""TRL's GRPOTrainer on a workload: `trl_run WORKLOAD VARIANT MODEL PROMPTS STEPS FOLDER`."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks import rewards
-from benchmarks.workload import LEARNING_RATE, MICRO_BATCH, MODEL_NAME, NEW_TOKENS, PROMPTS, SAMPLES
+from benchmarks.workload import LEARNING_RATE, TRL_VARIANTS, WORKLOADS
 
 
 class Log(TrainerCallback):
@@ -27,7 +27,7 @@ class Log(TrainerCallback):
         self.step.clear()
 
 
-def main(prompts_file, reward, steps, folder):
+def main(workload, variant, model, prompts_file, steps, folder):
     log, on_gpu = Log(folder), torch.cuda.is_available()
 
     class TimedTrainer(GRPOTrainer):
@@ -40,19 +40,18 @@ def main(prompts_file, reward, steps, folder):
 
     def score(completions, reward_model, **_):
         pairs = zip(completions, reward_model, strict=True)
-        return [getattr(rewards, reward)(chat[0]["content"], answer["ground_truth"]) for chat, answer in pairs]
+        return [getattr(rewards, workload.reward)(chat[0]["content"], answer["ground_truth"]) for chat, answer in pairs]
 
     config = GRPOConfig(
         output_dir=str(folder),
         model_init_kwargs={"dtype": "float32"},
         use_cpu=not on_gpu,
         bf16=on_gpu,
-        per_device_train_batch_size=MICRO_BATCH,
-        gradient_accumulation_steps=PROMPTS * SAMPLES // MICRO_BATCH,
+        per_device_train_batch_size=workload.micro_batch,
+        gradient_accumulation_steps=workload.prompts * workload.samples // workload.micro_batch,
         gradient_checkpointing=False,
-        cache_implementation="static",
-        num_generations=SAMPLES,
-        max_completion_length=NEW_TOKENS,
+        num_generations=workload.samples,
+        max_completion_length=workload.new_tokens,
         temperature=1.0,
         beta=0.0,
         learning_rate=LEARNING_RATE,
@@ -60,10 +59,12 @@ def main(prompts_file, reward, steps, folder):
         max_steps=steps,
         save_strategy="no",
         report_to="none",
+        **variant,
     )
     rows = Dataset.from_list([json.loads(line) for line in prompts_file.read_text().splitlines()])
-    TimedTrainer(MODEL_NAME, reward_funcs=score, args=config, train_dataset=rows, callbacks=[log]).train()
+    TimedTrainer(model, reward_funcs=score, args=config, train_dataset=rows, callbacks=[log]).train()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), Path(sys.argv[4]))
+    _, name, variant, model, prompts, steps, folder = sys.argv
+    main(WORKLOADS[name], TRL_VARIANTS[variant], model, Path(prompts), int(steps), Path(folder))

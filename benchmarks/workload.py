@@ -1,19 +1,68 @@
-"""Workload W: SmolLM2-135M-Instruct on GSM8K questions, 4 prompts x 8 responses of up to 64 tokens, one update."""
+"""The benchmarks' workloads: GRPO on GSM8K questions, with one update a step and no KL."""
 
 import json
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow.parquet as pq
-from transformers import AutoTokenizer
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.runs import ACTOR, MODEL, ROLLOUT, ROOT
 from verl_lite.data.gsm8k import prepare_gsm8k
 
 MODEL_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS, SAMPLES, NEW_TOKENS, LEARNING_RATE = 4, 8, 64, 1e-6
-# TRL is fastest with micro-batches of 4 rows. Our token budget holds one group, if its prompt is no longer than this.
-MICRO_BATCH, LONG_QUESTION = 4, 180
+LEARNING_RATE, LONG_QUESTION = 1e-6, 180
+QWEN_05B = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "num_attention_heads": 14}
+QWEN_05B |= {"num_key_value_heads": 2, "vocab_size": 151936, "tie_word_embeddings": True}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`shape` is that of a Qwen2 with random weights, in place of SmolLM2. `micro_batch` is TRL's, in rows."""
+
+    prompts: int = 4
+    samples: int = 8
+    new_tokens: int = 64
+    micro_batch: int = 4
+    reward: str = "hashed"
+    prompt_tokens: int | None = None
+    shape: dict | None = None
+
+    def save_model(self, folder, **changes):
+        """It has no stop token that it is likely to draw, so nearly every response runs to the limit."""
+        torch.manual_seed(0)
+        config = AutoConfig.for_model("qwen2", **self.shape | changes, eos_token_id=2)
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        return folder
+
+    def model_in(self, folder):
+        if not self.shape:
+            return MODEL_NAME
+        AutoTokenizer.from_pretrained(MODEL_NAME).save_pretrained(self.save_model(folder))
+        return str(folder)
+
+
+W = Workload()
+G = Workload(prompts=64, new_tokens=512, micro_batch=16, shape=QWEN_05B)
+WORKLOADS = {
+    "W": W,
+    "long": Workload(prompt_tokens=512),
+    "sparse": Workload(reward="right_or_wrong"),
+    "G": G,
+    # It runs G's own commands on a CPU, to show that they work. Its figures mean nothing.
+    "G-smoke": Workload(2, 4, 8, shape=QWEN_05B | {"num_hidden_layers": 1, "hidden_size": 448}),
+}
+STATIC, CONTINUOUS = {"cache_implementation": "static"}, {"use_transformers_continuous_batching": True}
+# The first is its fastest on a CPU.
+TRL_VARIANTS = {
+    "static cache": STATIC,
+    "dynamic cache": {},
+    "continuous batching": CONTINUOUS,
+    "static cache, Liger": STATIC | {"use_liger_kernel": True},
+    "continuous batching, Liger": CONTINUOUS | {"use_liger_kernel": True},
+}
 
 
 def gsm8k_rows(folder):
@@ -39,25 +88,30 @@ def write_prompts(path, rows, count, tokens=None):
     return path
 
 
-def our_overrides(prompts_file, reward, steps, folder, prompts=PROMPTS, prompt_tokens=None):
-    """As for TRL, gradient checkpointing is off."""
+def our_overrides(workload, prompts_file, steps, folder, model=MODEL_NAME):
+    """As for TRL, nothing is recomputed. On a CPU the token budget holds one group; a GPU chooses its own."""
+    prompts, budget = (
+        workload.prompts,
+        (workload.prompt_tokens or LONG_QUESTION) + workload.samples * (workload.new_tokens + 1),
+    )
     return [
-        f"{MODEL}.path={MODEL_NAME}",
+        *([] if torch.cuda.is_available() else [f"{ACTOR}.ppo_max_token_len_per_gpu={max(budget, 600)}"]),
+        f"{MODEL}.path={model}",
         f"{MODEL}.enable_gradient_checkpointing=false",
-        f"{ACTOR}.ppo_max_token_len_per_gpu={(prompt_tokens or LONG_QUESTION) + SAMPLES * (NEW_TOKENS + 1)}",
         f"{ACTOR}.ppo_mini_batch_size={prompts}",
         f"{ACTOR}.optim.lr={LEARNING_RATE}",
         f"{ROLLOUT}.name=hf",
-        f"{ROLLOUT}.n={SAMPLES}",
+        f"{ROLLOUT}.n={workload.samples}",
+        f"{ROLLOUT}.max_num_seqs={max(256, prompts * workload.samples)}",
         "algorithm.adv_estimator=grpo",
         f"data.train_files={prompts_file}",
         "data.val_files=null",
         "data.shuffle=false",
         f"data.train_batch_size={prompts}",
         "data.max_prompt_length=520",
-        f"data.max_response_length={NEW_TOKENS}",
+        f"data.max_response_length={workload.new_tokens}",
         f"reward.custom_reward_function.path={Path(__file__).with_name('rewards.py')}",
-        f"reward.custom_reward_function.name={reward}",
+        f"reward.custom_reward_function.name={workload.reward}",
         f"trainer.total_training_steps={steps}",
         f"trainer.default_local_dir={folder}",
     ]

@@ -1,8 +1,13 @@
 """A worker's sign of life. The watchdog fails a run in which no rank reports progress for too long."""
 
 import struct
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from mmap import mmap
 
+LONGEST_COMPILE_S = 900
 COUNTER = struct.Struct("q")
 _board: mmap | bytearray = bytearray(COUNTER.size)
 
@@ -16,3 +21,20 @@ def publish_to(board: mmap) -> None:
     """Count in the first bytes of shared memory, where another process reads them without our GIL."""
     global _board
     _board = board
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """A compiler reports nothing, so a thread does for it. The thread gives up in the end, in case it hangs."""
+    done = threading.Event()
+
+    def report_meanwhile() -> None:
+        deadline = time.monotonic() + LONGEST_COMPILE_S
+        while not done.wait(0.2) and time.monotonic() < deadline:
+            report_progress()
+
+    threading.Thread(target=report_meanwhile, name="compiling", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from verl_lite.batch import Batch, Ragged
-from verl_lite.batch.partition import balance, micro_batches, stretch
+from verl_lite.batch.partition import balance, micro_batches, pad_to_count
 
 
 def batch_of(lengths, n=1, prompt=1):
@@ -32,10 +32,10 @@ def test_every_row_runs_once_within_the_limit_and_ranks_run_equally_many_micro_b
     cuts = [micro_batches(share, *limits) for share in shares]
     count = max(map(len, cuts))
     for share, cut in zip(shares, cuts, strict=True):
-        stretched = stretch(cut, count)
-        assert len(stretched) == count
-        assert sorted(row for rows in stretched for row in rows) == list(range(len(share)))
-        for micro in map(share.take, stretched):
+        padded = pad_to_count(cut, count)
+        assert len(padded) == count
+        assert sorted(row for rows in padded for row in rows) == list(range(len(share)))
+        for micro in map(share.take, padded):
             tokens = 10 * len(set(micro["group"])) + len(micro["response_ids"].values)
             assert len(micro) <= limits[0] if limits[0] else tokens <= limits[1]
 
@@ -43,7 +43,7 @@ def test_every_row_runs_once_within_the_limit_and_ranks_run_equally_many_micro_b
 def test_a_rank_with_short_rows_runs_as_many_micro_batches_as_one_with_long_rows():
     long, short = (micro_batches(batch_of([length - 1] * 5), None, 100) for length in (95, 20))
     assert (len(long), len(short)) == (5, 1)
-    assert sorted(stretch(short, 5)) == [[0], [1], [2], [3], [4]]
+    assert sorted(pad_to_count(short, 5)) == [[0], [1], [2], [3], [4]]
 
 
 def test_groups_stay_together_unless_splitting_balances_better():

@@ -12,7 +12,7 @@ from verl_lite.config.roles import ModelConfig, OptimConfig, RolloutConfig
 from verl_lite.engine import heads
 from verl_lite.engine.engine import Engine, EngineSpec
 from verl_lite.rollout.hf import HfRollout
-from verl_lite.rollout.interface import Sampling
+from verl_lite.rollout.interface import Request, Sampling, generate
 from verl_lite.trainer.experience import prompt_rows
 
 CPU = torch.device("cpu")
@@ -48,11 +48,15 @@ def test_rollout_and_trainer_give_the_stock_log_probs(model_type, tmp_path):
     save_model(tmp_path, model_type, initializer_range=0.1, **(PACKED | STOCK)[model_type])
     engine, stock = engine_for(tmp_path), plain.load(tmp_path)
     assert (engine.why_not_packed is None) == (model_type in PACKED), engine.why_not_packed
-    kernel = engine.head.kernel if engine.head.packs else None
-    rollout = HfRollout(engine.spec.source, RolloutConfig(max_num_seqs=7), CPU, kernel)
-    rollout.load_weights(engine.named_weights())
-    batch = requests()
-    batch = batch.with_columns(**rollout.generate(batch, Sampling(9, (1, 2), temperature=0.6)).columns)
+    settings, sampling = RolloutConfig(max_num_seqs=7), Sampling(9, (1, 2), temperature=0.6)
+    rollout, batch = (
+        HfRollout(engine.spec.source, settings, CPU, 32, engine.named_weights(), engine.head.packs),
+        requests(),
+    )
+    drawn = generate(
+        rollout, [Request(row, ids, sampling, batch["seed"][row]) for row, ids in enumerate(batch["prompt_ids"])]
+    )
+    batch = batch.with_columns(response_ids=Ragged.from_rows((one.tokens for one in drawn), np.int32))
     assert len(set(batch["response_ids"].lengths)) > 1
     ours = engine.forward(batch, PassPlan(max_tokens=60), temperature=0.6, entropy="value")
     for row in range(len(batch)):
@@ -60,7 +64,7 @@ def test_rollout_and_trainer_give_the_stock_log_probs(model_type, tmp_path):
         log_probs, entropy = (t.detach() for t in plain.log_probs_and_entropy(stock, prompt, response, 0.6))
         np.testing.assert_allclose(ours["log_probs"][row], log_probs, atol=1e-4)
         np.testing.assert_allclose(ours["entropy"][row], entropy, atol=1e-4)
-        np.testing.assert_allclose(batch["rollout_log_probs"][row], log_probs, atol=1e-4)
+        np.testing.assert_allclose(drawn[row].log_probs, log_probs, atol=1e-4)
 
 
 @pytest.mark.parametrize("rows", [1, 2])

@@ -9,7 +9,7 @@ from verl_lite.config.plan import PassPlan
 from verl_lite.config.roles import ModelConfig, OptimConfig
 from verl_lite.engine.engine import Engine, EngineSpec
 from verl_lite.engine.heads import PolicyHead
-from verl_lite.engine.logits import CHUNKS_KEPT, Reading, read_hidden_states
+from verl_lite.engine.logits import CHUNKS_KEPT, LogitOptions, read_hidden_states
 
 TOKENS, WIDTH, VOCABULARY = 12, 8, 101
 
@@ -27,7 +27,7 @@ def test_values_and_gradients(chunk, temperature, cap, offset, entropy):
     """The offset puts every logit far below 0, where an unshifted exp gives 0."""
     hidden, weight, bias = inputs = output_layer()
     targets = torch.tensor([0, VOCABULARY - 1, *range(3, 3 + TOKENS - 2)])
-    ours = read_hidden_states(hidden, weight, bias + offset, targets, Reading(temperature, entropy, cap, chunk))
+    ours = read_hidden_states(hidden, weight, bias + offset, targets, LogitOptions(temperature, entropy, cap, chunk))
 
     logits = hidden.double() @ weight.double().T + bias + offset
     exact = Categorical(logits=((logits / cap).tanh() * cap if cap else logits) / temperature)
@@ -43,7 +43,11 @@ def test_values_and_gradients(chunk, temperature, cap, offset, entropy):
 
 
 def test_bf16_weights_give_fp32_log_probs_and_nearly_the_fp32_gradient():
-    inputs, targets, how = output_layer(dtype=torch.bfloat16), torch.arange(TOKENS), Reading(1.0, "none", None, 100)
+    inputs, targets, how = (
+        output_layer(dtype=torch.bfloat16),
+        torch.arange(TOKENS),
+        LogitOptions(1.0, "none", None, 100),
+    )
     low, high = (
         read_hidden_states(*(tensor.to(dtype) for tensor in inputs), targets, how)["log_probs"]
         for dtype in (torch.bfloat16, torch.float32)
@@ -54,14 +58,14 @@ def test_bf16_weights_give_fp32_log_probs_and_nearly_the_fp32_gradient():
 
 def test_a_rank_with_no_response_tokens_has_a_gradient_of_zero():
     inputs = output_layer(tokens=0)
-    outputs = read_hidden_states(*inputs, torch.arange(0), Reading(1.0, "gradient", None, 16))
+    outputs = read_hidden_states(*inputs, torch.arange(0), LogitOptions(1.0, "gradient", None, 16))
     assert not any(gradient.any() for gradient in torch.autograd.grad(sum(outputs.values()).sum(), inputs))
 
 
 def test_the_backward_pass_keeps_only_a_few_chunks():
-    how = Reading(1.0, "gradient", None, 2 * TOKENS)
+    how = LogitOptions(1.0, "gradient", None, 2 * TOKENS)
     saved = read_hidden_states(*output_layer(), torch.arange(TOKENS), how)["log_probs"].grad_fn.saved_tensors
-    assert [tensor.shape for tensor in saved[1:] if tensor.ndim == 2] == [(VOCABULARY, WIDTH)] + [
+    assert [tensor.shape for tensor in saved[1:] if tensor.ndim == 2] == [(VOCABULARY, WIDTH), (TOKENS, 4)] + [
         (TOKENS, 2)
     ] * CHUNKS_KEPT
 

@@ -63,7 +63,16 @@ CHANGES = [
     *optimizer_changes("critic", PPO),
 ]
 # These decide only how the work is cut up and kept, or when to give up.
-NOT_THE_RESULT = ("micro_batch", "dynamic_bsz", "max_token_len", "ulysses", "fsdp", "checkpoint", "max_num_gen_batches")
+NOT_THE_RESULT = (
+    "compile",
+    "micro_batch",
+    "dynamic_bsz",
+    "max_token_len",
+    "ulysses",
+    "fsdp",
+    "checkpoint",
+    "max_num_gen_batches",
+)
 
 
 @pytest.fixture(scope="module")

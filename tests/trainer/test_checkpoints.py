@@ -12,7 +12,7 @@ from tests.runs import ACTOR, MODEL, VARIED, Run, relative_gap
 from tests.tiny import save_model
 from verl_lite import CheckpointError, ClusterError, WorkerError
 from verl_lite.cli.main import main
-from verl_lite.trainer.run_folder import RunFolder
+from verl_lite.run.run_folder import RunFolder
 
 PPO = (
     *("algorithm.adv_estimator=gae", "algorithm.use_kl_in_reward=true", "algorithm.kl_ctrl.type=adaptive"),

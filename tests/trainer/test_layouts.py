@@ -26,6 +26,10 @@ LAYOUTS = {
     "1, rows of 3": (1, for_both("ppo_micro_batch_size_per_gpu", 3)),
     "2, a cap above the share": (2, for_both("ppo_micro_batch_size_per_gpu", 64)),
     "2, budget": (2, for_both("ppo_max_token_len_per_gpu", 30)),
+    "2, gathered once": (
+        2,
+        [*for_both("ppo_micro_batch_size_per_gpu", 3), *for_both("fsdp_config.keep_gathered", True)],
+    ),
     "2, replicas": (2, for_both("fsdp_config.fsdp_size", 1)),
     "2, ulysses 2": (2, ulysses(2, 2, 2)),
     "4, rows of 2": (4, for_both("ppo_micro_batch_size", 8)),
@@ -33,6 +37,10 @@ LAYOUTS = {
     "4, ulysses 4": (4, ulysses(4, 4, 4)),
     "4, ulysses by role": (4, ulysses(2, 4, 1)),
     "4, hybrid and offload": (4, [*for_both("fsdp_config.fsdp_size", 2), *OFFLOAD]),
+    "4, hybrid and gathered once": (
+        4,
+        for_both("fsdp_config", "{fsdp_size: 2, keep_gathered: true}") + for_both("ppo_max_token_len_per_gpu", 30),
+    ),
 }
 
 
@@ -59,6 +67,9 @@ def test_grpo(layout, step, tiny, samples_on_one_worker):
     assert [line["response_ids"] for line in lines] == samples_on_one_worker
     expected = plain.policy_gradient(tiny.model, lines, plain.grpo_advantages(lines))
     assert relative_gap(run.first_gradient(), expected) < 1e-4
+    (metrics,), generated = run.metrics, sum(map(len, samples_on_one_worker))
+    assert metrics["perf/generated_tokens_per_second"] == pytest.approx(generated / metrics["timing_s/gen"])
+    assert metrics["perf/mfu/actor"] > 0
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

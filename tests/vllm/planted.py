@@ -8,10 +8,10 @@ from verl_lite.rollout import vllm
 load_weights = vllm.VllmRollout.load_weights
 
 
-def sync_only_once(rollout, weights):
+def sync_only_once(rollout, weights, version):
     if not hasattr(rollout, "synced"):
-        load_weights(rollout, weights)
-    rollout.synced = True
+        load_weights(rollout, weights, version)
+    rollout.synced = rollout._has_weights = True
 
 
 if os.environ["VLLM_PLANTED"] == "stale":

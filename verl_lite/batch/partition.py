@@ -96,7 +96,7 @@ def _pieces_within(costs: Costs, group: Rows, max_tokens: int) -> list[Rows]:
     return pieces
 
 
-def stretch(micro: list[Rows], count: int) -> list[Rows]:
+def pad_to_count(micro: list[Rows], count: int) -> list[Rows]:
     """Exactly `count` micro-batches, as every rank must run: halve the largest, then add empty fillers."""
     micro = list(micro)
     while len(micro) < count:

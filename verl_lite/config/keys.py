@@ -41,6 +41,12 @@ def value_of(config: Config, key: str) -> Any:
     return reduce(getattr, key.split("."), config)
 
 
+def is_set(config: Config, key: str) -> bool:
+    """Whether the user gave this key, or one that it follows. Its value may still be the default."""
+    section, _, name = key.rpartition(".")
+    return name in value_of(config, section).model_fields_set
+
+
 def flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     """A dict stays whole where its keys cannot be parts of a dotted key, as in `id2label: {0: ...}`."""
     is_tree = isinstance(value, dict) and value and (key not in FIELDS or key in OPEN_DICTS)

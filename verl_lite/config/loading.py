@@ -132,7 +132,8 @@ def _fill_in(value: Any, tree: DictConfig) -> Any:
 
 def _validate(values: dict[str, Any], chosen: Chosen, faults: dict[str, Violation]) -> Config:
     """A key with a bad value is recorded and left at its default, so that the rules can still look at the rest."""
-    ours = {key: value for key, value in values.items() if in_schema(key)}
+    # What is left out here stays unset in the Config, which is how the pre-flight knows what it may choose.
+    ours = {k: v for k, v in values.items() if in_schema(k) and (_is_given(k, chosen) or v != FIELDS[k].default)}
     try:
         return Config.model_validate(nest(ours))
     except ValidationError as error:
@@ -146,6 +147,10 @@ def _validate(values: dict[str, Any], chosen: Chosen, faults: dict[str, Violatio
                 reason = f"{subject} {detail['msg']}."
                 faults.setdefault(key, Violation(chosen[key][0].name if key in chosen else key, reason))
     return Config.model_validate(nest(ours))
+
+
+def _is_given(key: str, chosen: Chosen) -> bool:
+    return key in chosen or bool((leader := followed_key(key)) and _is_given(leader, chosen))
 
 
 def _keys_named_in(found: Violation) -> Iterator[str]:

@@ -28,6 +28,9 @@ GLOBAL_MICRO = "Sequences in one micro-batch, over all ranks."
 LOCAL_MICRO = "The most sequences in one micro-batch on one rank."
 DYNAMIC = "Cut micro-batches by the token budget even where a micro-batch size is set."
 BUDGET = "The most tokens in one micro-batch on one device."
+CHOSEN = " On CUDA it is chosen from the GPU's memory unless you set it."
+RECOMPUTE = "Recompute each layer in the backward pass to save memory." + CHOSEN
+COMPILE = "Compile this role's layers; null compiles them on CUDA only."
 ULYSSES = "Ranks that share each sequence."
 
 
@@ -54,6 +57,15 @@ class FsdpConfig(Section):
     param_offload: bool = key(False, "Keep parameters in host memory between this role's phases.")
     optimizer_offload: bool = key(False, "Keep optimizer state in host memory between updates.")
     reshard_after_forward: bool = key(True, "Free each layer's gathered weights after its forward pass.")
+    keep_gathered: bool | None = key(
+        None,
+        "Gather and cast weights, and reduce gradients, once for all the micro-batches of a pass. It takes a whole "
+        "model and gradient on each rank. Null does so on one rank, and on CUDA wherever that fits.",
+    )
+
+
+class CompiledFsdpConfig(FsdpConfig):
+    use_torch_compile: bool | None = key(None, "Compile this role's layers, unless the role's own key says false.")
 
 
 class PretrainedConfig(Section):
@@ -66,7 +78,7 @@ class ModelConfig(PretrainedConfig):
     tokenizer_path: str | None = key(None, "The tokenizer, where it is not beside the model.")
     custom_chat_template: str | None = key(None, "A Jinja chat template that replaces the tokenizer's.")
     external_lib: str | None = key(None, "A module that every worker imports before it builds a model.")
-    enable_gradient_checkpointing: bool = key(True, "Recompute each layer in the backward pass to save memory.")
+    enable_gradient_checkpointing: bool = key(True, RECOMPUTE)
     lora_rank: Natural = key(0, "Train a LoRA adapter of this rank; 0 trains every weight.")
     lora_alpha: Positive = key(16, "LoRA's scale is alpha / rank.")
     target_modules: str | list[str] = key("all-linear", "The modules that LoRA adapts.")
@@ -93,8 +105,9 @@ class ActorConfig(Section):
     ppo_micro_batch_size: int | None = key(None, GLOBAL_MICRO)
     ppo_micro_batch_size_per_gpu: int | None = key(None, LOCAL_MICRO)
     use_dynamic_bsz: bool = key(False, DYNAMIC)
-    ppo_max_token_len_per_gpu: Count = key(16384, BUDGET)
+    ppo_max_token_len_per_gpu: Count = key(16384, BUDGET + CHOSEN)
     ulysses_sequence_parallel_size: Count = key(1, ULYSSES)
+    use_torch_compile: bool | None = key(None, COMPILE)
     ppo_epochs: Count = key(1, "Passes over each step's responses.")
     shuffle: bool = key(False, "Draw new mini-batches for each pass.")
     clip_ratio: NonNegative = key(0.2, "PPO's clip range.")
@@ -113,7 +126,7 @@ class ActorConfig(Section):
     kl_loss_type: KlType = key("low_var_kl", "The KL estimator in the loss.")
     policy_loss: PolicyLossConfig = PolicyLossConfig()
     optim: OptimConfig = OptimConfig()
-    fsdp_config: FsdpConfig = FsdpConfig()
+    fsdp_config: CompiledFsdpConfig = CompiledFsdpConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
 
 
@@ -126,7 +139,8 @@ class LogProbConfig(Section):
 
 class RefConfig(LogProbConfig):
     ulysses_sequence_parallel_size: Count = follows(f"{ACTOR}.ulysses_sequence_parallel_size", 1, ULYSSES)
-    fsdp_config: FsdpConfig = FsdpConfig()
+    use_torch_compile: bool | None = follows(f"{ACTOR}.use_torch_compile", None, COMPILE)
+    fsdp_config: CompiledFsdpConfig = CompiledFsdpConfig()
 
 
 class SamplingConfig(Section):
@@ -160,12 +174,14 @@ class RolloutConfig(SamplingConfig, LogProbConfig):
     max_num_seqs: Count = key(256, "The most responses that one engine decodes at once.")
     max_num_batched_tokens: Count = key(8192, "The most prompt tokens in one forward pass.")
     kv_cache_gb: Positive | None = key(
-        None, "The KV cache of one engine, in GiB. Null is 4 for `hf`, 1 for vLLM on CPU, and vLLM's own rule on CUDA."
+        None,
+        "The KV cache of one engine, in GiB. Null is what `gpu_memory_utilization` leaves on CUDA; on CPU it is 4 for "
+        "`hf` and 1 for vLLM.",
     )
     tensor_model_parallel_size: Count = key(1, "vLLM: ranks that share one engine.")
-    gpu_memory_utilization: Share = key(0.5, "vLLM: its share of each GPU.")
+    gpu_memory_utilization: Share = key(0.5, "The engine's share of each GPU, for its weights and KV cache.")
     max_model_len: Count | None = key(None, "vLLM: the context; null is prompt plus response.")
-    enforce_eager: bool = key(False, "vLLM: use no CUDA graphs.")
+    enforce_eager: bool = key(False, "Generate with no CUDA graphs and no compiled layers.")
     enable_chunked_prefill: bool = key(True, "vLLM: split long prompts over forward passes.")
     enable_prefix_caching: bool = key(True, "vLLM: compute a group's prompt once.")
     free_cache_engine: bool = key(True, "Free the engine's weights and cache while training runs.")
@@ -185,7 +201,7 @@ class CriticModelConfig(PretrainedConfig):
     trust_remote_code: bool = follows(
         "actor_rollout_ref.model.trust_remote_code", False, "Allow the model's own code to run."
     )
-    enable_gradient_checkpointing: bool = key(True, "Recompute each layer in the backward pass to save memory.")
+    enable_gradient_checkpointing: bool = key(True, RECOMPUTE)
 
 
 class CriticConfig(Section):
@@ -197,18 +213,19 @@ class CriticConfig(Section):
         None, "The same for computing values; null follows the update's."
     )
     use_dynamic_bsz: bool = follows(f"{ACTOR}.use_dynamic_bsz", False, DYNAMIC)
-    ppo_max_token_len_per_gpu: Count = key(32768, BUDGET)
+    ppo_max_token_len_per_gpu: Count = key(32768, BUDGET + CHOSEN)
     forward_max_token_len_per_gpu: Count = follows(
         "critic.ppo_max_token_len_per_gpu", 32768, "The same for computing values."
     )
     ulysses_sequence_parallel_size: Count = key(1, ULYSSES)
+    use_torch_compile: bool | None = follows(f"{ACTOR}.use_torch_compile", None, COMPILE)
     ppo_epochs: Count = follows(f"{ACTOR}.ppo_epochs", 1, "Passes over each step's responses.")
     shuffle: bool = follows(f"{ACTOR}.shuffle", False, "Draw new mini-batches for each pass.")
     cliprange_value: NonNegative = key(0.5, "How far a value may move from its old one.")
     loss_agg_mode: Aggregation = follows(f"{ACTOR}.loss_agg_mode", "token-mean", "How per-token losses are averaged.")
     model: CriticModelConfig = CriticModelConfig()
     optim: CriticOptimConfig = CriticOptimConfig()
-    fsdp: FsdpConfig = FsdpConfig()
+    fsdp: CompiledFsdpConfig = CompiledFsdpConfig()
 
 
 class RewardModelConfig(Section):

@@ -120,6 +120,9 @@ class TrainerConfig(Section):
     precision: Literal["auto", "fp32", "bf16"] = key(
         "auto", "Compute precision; `auto` is fp32 on CPU and bf16 on CUDA. Trained weights are kept in fp32."
     )
+    use_triton: bool | None = key(
+        None, "Use our Triton kernels, on which compiled layers and CUDA graphs also depend; null uses them on CUDA."
+    )
     nnodes: Count = key(1, "Nodes.")
     n_gpus_per_node: Count | None = key(None, "Workers on each node; null is all visible GPUs, or 1 on CPU.")
     seed: Natural = key(1, "Seeds data order, sampling and initialisation.")
@@ -169,11 +172,11 @@ class Config(Section):
 
     def with_values(self, values: dict[str, Any]) -> "Config":
         """A copy with these dotted keys replaced. Keys that follow them keep the values they have."""
-        tree = self.model_dump()
+        tree = self.model_dump(exclude_unset=True)
         for dotted, value in values.items():
             *parents, leaf = dotted.split(".")
             section = tree
             for parent in parents:
-                section = section[parent]
+                section = section.setdefault(parent, {})
             section[leaf] = value
         return Config.model_validate(tree)

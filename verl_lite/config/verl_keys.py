@@ -67,8 +67,8 @@ NO_EFFECT = {
         {{{MODELS},{ACTOR}}}.{{use_remove_padding,use_fused_kernels}} {ACTOR}.use_prefix_grouper trainer.balance_batch
         {MODELS}.{{use_liger,fused_kernel_options,tiled_mlp}} {MODELS}.override_config.attn_implementation
         {{{ROLES},{FSDP}}}.{{entropy_from_logits_with_chunking,entropy_from_logits_chunk_size,entropy_checkpointing}}
-        {{{ROLES},{FSDP}}}.{{use_torch_compile,pad_to_length,pad_to_length_bucket}}""",
-    "FSDP2 is set up one way; to save memory use param_offload and optimizer_offload": f"""
+        {{{ROLES},{FSDP}}}.{{pad_to_length,pad_to_length_bucket}}""",
+    "FSDP2 is set up one way; to save memory use param_offload, optimizer_offload and keep_gathered": f"""
         {FSDP}.{{grad_offload,offload_policy,wrap_policy,forward_prefetch,forward_only,use_orig_params,turbo_config}}
         {FSDP}.use_no_sync_for_gradient_accumulation {MODELS}.{{enable_activation_offload,use_shm}}""",
     "trained weights and gradients are always kept in fp32, and trainer.precision sets the compute type": f"""
@@ -82,6 +82,7 @@ NO_EFFECT = {
         {MODEL}.lora.{{merge,resync_base}}""",
     "the reward model is a transformers classifier on the training devices, with its own tokenizer": f"""
         {REWARD_MODEL}.{{rollout,enable_resource_pool,n_gpus_per_node,nnodes,input_tokenizer,use_reward_loop}}
+        {REWARD_MODEL}.{{use_torch_compile,fsdp.use_torch_compile}}
         {REWARD_MODEL}.{{launch_reward_fn_async,ulysses_sequence_parallel_size,param_offload,fsdp.min_num_params}}""",
     "prompts are read once, up front, and validation is batched by the rollout": """
         data.{val_batch_size,validation_shuffle,dataloader_num_workers,filter_overlong_prompts_workers,use_shm}

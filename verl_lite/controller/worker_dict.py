@@ -1,5 +1,6 @@
 """The process on each device. It holds that rank's part of every role."""
 
+import logging
 import os
 import socket
 import time
@@ -31,6 +32,8 @@ class WorkerDict:
         self._watch_dir = watch_dir
         self._roles: dict[str, Any] = {}
         self._listener: socket.socket | None = None
+        self._warnings = _Warnings(logging.WARNING)
+        logging.getLogger("verl_lite").addHandler(self._warnings)
         WorkerDict._current = self
 
     @classmethod
@@ -51,8 +54,8 @@ class WorkerDict:
             summary = "".join(traceback.format_exception_only(error)).strip()
             frames = error.__traceback__ and error.__traceback__.tb_next
             trace = "".join(traceback.format_exception(type(error), error, frames))
-            return Reply(raised=Raised(time.time(), summary, trace), collectives=self._recorder.log())
-        return Reply(value=value, collectives=self._recorder.log())
+            return Reply(None, Raised(time.time(), summary, trace), self._recorder.log(), self._warnings.take())
+        return Reply(value, None, self._recorder.log(), self._warnings.take())
 
     def open_rendezvous(self, address: str) -> int:
         """torch's store would listen on every interface, so it is handed a socket bound to this one."""
@@ -86,3 +89,16 @@ class WorkerDict:
         factory: Callable[[], Any] = cloudpickle.loads(pickled_factory)
         self._roles[role] = factory()
         return registered_methods(self._roles[role])
+
+
+class _Warnings(logging.Handler):
+    """A worker's warnings travel with its next reply, so that the driver can give each once for all ranks."""
+
+    messages: tuple[str, ...] = ()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages += (record.getMessage(),)
+
+    def take(self) -> tuple[str, ...]:
+        messages, self.messages = self.messages, ()
+        return messages

@@ -1,5 +1,6 @@
 """The driver's handle on a group of workers."""
 
+import logging
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -20,6 +21,7 @@ from verl_lite.controller.watchdog.probe import NodeProbe, ProbeHandle
 from verl_lite.controller.worker_dict import WorkerDict
 from verl_lite.errors import RunFailedError
 
+log = logging.getLogger("verl_lite")
 Result = TypeVar("Result")
 WAIT_SLICE_S = 0.2
 START_UP = MethodSpec(Dispatch.BROADCAST, slow=True)
@@ -50,6 +52,7 @@ class RayWorkerGroup:
             raise ValueError(f"Cannot start {nodes} x {workers_per_node} workers on device {device!r}")
         self._replicas: dict[str | None, int] = {}
         self._methods: dict[str, dict[str, MethodSpec]] = {}
+        self._warned: set[str] = set()
         watchdog = watchdog or WatchdogConfig()
         cluster.connect(nodes)
         with ExitStack() as cleanup:
@@ -170,9 +173,16 @@ class RayWorkerGroup:
             }
             while pending or not self._monitor.confirms(call):
                 for ref in ray.wait(list(pending), timeout=WAIT_SLICE_S)[0] if pending else ():
-                    self._monitor.received(call, pending.pop(ref), _fetch(ref))
+                    self._warn_once((reply := _fetch(ref)).warnings)
+                    self._monitor.received(call, pending.pop(ref), reply)
                 self._monitor.raise_if_failed()
         return split.gather([call.replies[rank].value for rank in ranks])
+
+    def _warn_once(self, messages: tuple[str, ...]) -> None:
+        for message in messages:
+            if message not in self._warned:
+                self._warned.add(message)
+                log.warning(message)
 
 
 def _fetch(ref: Any) -> Reply:

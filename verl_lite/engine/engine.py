@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from verl_lite.batch import Batch, Ragged
-from verl_lite.batch.partition import Rows, micro_batches, stretch
+from verl_lite.batch.partition import Rows, micro_batches, pad_to_count
 from verl_lite.config.plan import PassPlan
 from verl_lite.config.roles import FsdpConfig, ModelConfig, OptimConfig, PretrainedConfig
 from verl_lite.engine import lora, sharding, state
 from verl_lite.engine.heads import Head
+from verl_lite.engine.layers import LayerRunner, layers_of
 from verl_lite.engine.loading import load_model_config, open_model
 from verl_lite.engine.parity import try_packing
+from verl_lite.engine.trials import try_compiled_layers, try_fused_logits
 
 Tensors = dict[str, Tensor]
 # (the head's outputs, the micro-batch's columns and each token's `row`) -> (loss, statistics for each row)
@@ -40,6 +42,9 @@ class EngineSpec:
     optim: OptimConfig | None = None
     recompute: bool = False
     seed: int = 0
+    use_triton: bool = False
+    compile: bool = False
+    sequence_parallel: int = 1
 
 
 class Engine:
@@ -47,10 +52,17 @@ class Engine:
         self.spec = spec
         self.adapter: Any = None
         self.head = self._build_head()
-        self.why_not_packed = try_packing(self.head, spec.device, spec.dtype) if spec.head.per_token else None
+        self.why_not_packed = None
+        if spec.head.per_token:
+            self.why_not_packed = try_packing(self.head, spec.device, spec.dtype, spec.use_triton)
         if self.why_not_packed:
             del self.head
             self.head = self._build_head()
+        self.layers = LayerRunner(self.head.model, spec.recompute)
+        if self.head.packs and spec.use_triton:
+            try_fused_logits(self.head, spec.device, spec.dtype)
+        if self.head.packs and spec.compile:
+            try_compiled_layers(self.head, self.layers, spec.device, spec.sequence_parallel, spec.optim is not None)
         sharding.free_gathered_weights(self.head)
         self.trained = {name: weight for name, weight in self.head.model.named_parameters() if weight.requires_grad}
         self._optimizer: torch.optim.AdamW | None = None
@@ -67,10 +79,8 @@ class Engine:
         model.requires_grad_(spec.optim is not None)
         if isinstance(spec.source, ModelConfig) and spec.source.uses_lora:
             self.adapter = lora.add_adapter(model, spec.source)
-        head, layers = spec.head(model), sharding.layers_of(model)
-        if spec.recompute:
-            sharding.recompute_in_backward(layers)
-        sharding.shard(head, layers, spec.fsdp, spec.device, torch.float32 if spec.optim else spec.dtype, spec.dtype)
+        head, stored = spec.head(model), torch.float32 if spec.optim else spec.dtype
+        sharding.shard(head, layers_of(model), spec.fsdp, spec.device, stored, spec.dtype)
         return head
 
     @torch.no_grad()
@@ -78,7 +88,8 @@ class Engine:
         """The head's outputs for this rank's rows. Every rank must call it together."""
         done: list[tuple[Rows, Tensors]] = []
         with self._on_device(optimizer=False):
-            for rows, micro in self._micro_batches(batch, plan):
+            for rows in self._micro_batches(batch, plan):
+                micro = batch.take(rows) if rows else FILLER
                 done.append((rows, self.head(self.head.prepare(micro, plan, self.spec.device), **options)))
         return _collect(batch, done, per_token=self.head.per_token)
 
@@ -89,7 +100,10 @@ class Engine:
         statistics: list[tuple[Rows, Tensors]] = []
         kept: list[tuple[Rows, Tensors]] = []
         with self._on_device(optimizer=True):
-            for rows, micro in self._micro_batches(batch, plan):
+            cut = self._micro_batches(batch, plan)
+            for number, rows in enumerate(cut, 1):
+                sharding.reduce_gradients(self.head, number == len(cut) or not sharding.keeps_gathered(self.spec.fsdp))
+                micro = batch.take(rows) if rows else FILLER
                 outputs = self.head(self.head.prepare(micro, plan, self.spec.device), **options)
                 if rows:
                     loss, per_row = loss_fn(outputs, _as_tensors(micro, self.spec.device))
@@ -99,6 +113,7 @@ class Engine:
                 (loss * sharding.world_size()).backward()  # FSDP averages over the ranks.
                 if keep_outputs:
                     kept.append((rows, {name: output.detach() for name, output in outputs.items()}))
+            sharding.free_gathered_weights(self.head)
             grad_norm = self._apply_gradients(lr)
         columns = _collect(batch, statistics, per_token=False).columns | _collect(batch, kept, per_token=True).columns
         return Batch(columns, {"grad_norm": grad_norm})
@@ -118,10 +133,9 @@ class Engine:
         with self._on_device(optimizer=True):
             state.load(self.trained, self._optimizer, folder)
 
-    def _micro_batches(self, batch: Batch, plan: PassPlan) -> Iterator[tuple[Rows, Batch]]:
+    def _micro_batches(self, batch: Batch, plan: PassPlan) -> list[Rows]:
         cut = micro_batches(batch, *self.head.limits(batch, plan))
-        for rows in stretch(cut, int(sharding.largest_over_ranks(len(cut)))):
-            yield rows, batch.take(rows) if rows else FILLER
+        return pad_to_count(cut, int(sharding.largest_over_ranks(len(cut))))
 
     def _apply_gradients(self, lr: float) -> float:
         assert self._optimizer is not None and self.spec.optim is not None

@@ -8,11 +8,12 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from verl_lite.batch import Batch
 from verl_lite.config.plan import PassPlan
-from verl_lite.engine.kernels import Kernel, sdpa
-from verl_lite.engine.logits import Entropy, Reading, read_hidden_states, read_logits
+from verl_lite.engine.kernels import Kernel
+from verl_lite.engine.logits import Entropy, LogitOptions, read_hidden_states, read_logits
 from verl_lite.engine.lora import as_one_product
 from verl_lite.engine.packing import Pack
 from verl_lite.engine.ulysses import sequence_group
+from verl_lite.engine.varlen import sdpa
 
 LOGITS_IN_A_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 27}
 
@@ -28,6 +29,7 @@ class Head(nn.Module):
         self.model = model
         self.packs = False
         self.kernel: Kernel = sdpa
+        self.fuses_logits = False
 
     def limits(self, batch: Batch, plan: PassPlan) -> tuple[int | None, int | None]:
         """The most rows, or tokens, in a micro-batch. The stock forward takes one sequence at a time."""
@@ -37,7 +39,7 @@ class Head(nn.Module):
         return Pack(micro, self.kernel, sequence_group(plan.sequence_parallel), device)
 
     def hidden_states(self, pack: Pack) -> Tensor:
-        """Those that predict response tokens."""
+        """The last hidden states of the tokens that predict a response token."""
         packed = {"position_ids": pack.position_ids, "attention_plan": pack.attention} if self.packs else {}
         output = self.model.base_model(input_ids=pack.input_ids, use_cache=False, **packed)
         return output.last_hidden_state.squeeze(0).index_select(0, pack.sources)
@@ -54,8 +56,8 @@ class PolicyHead(Head):
             return read_logits(logits, pack.targets, temperature, entropy)
         layer, cap = self.model.get_output_embeddings(), getattr(self.model.config, "final_logit_softcapping", None)
         hidden, weight = as_one_product(layer, self.hidden_states(pack))
-        how = Reading(temperature, entropy, cap, LOGITS_IN_A_CHUNK[hidden.device.type])
-        outputs = read_hidden_states(hidden, weight, layer.bias, pack.targets, how)
+        options = LogitOptions(temperature, entropy, cap, LOGITS_IN_A_CHUNK[hidden.device.type], self.fuses_logits)
+        outputs = read_hidden_states(hidden, weight, layer.bias, pack.targets, options)
         return {name: pack.assemble(values) for name, values in outputs.items()}
 
 

@@ -1,124 +1,119 @@
-"""Causal attention over many sequences laid end to end, by the best kernel that this device has.
+"""Chooses the attention kernel for a packed row. Tensors are [tokens, heads, head size].
 
-Tensors are [tokens, heads, head size].
+`triton_flash` and `cpu_flash` read a prompt's keys once for all its responses. They are one operator to torch.compile.
 """
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from verl_lite.engine.cpu_attention import BlockAttention
-from verl_lite.engine.segments import Segments
-
-
-@dataclass(frozen=True)
-class AttentionOptions:
-    scale: float
-    window: int | None = None
-    softcap: float | None = None
-
+from verl_lite.engine import cpu_attention
+from verl_lite.engine.fast_path import FastPath, relative_gap
+from verl_lite.engine.segments import TILE, Segments
+from verl_lite.engine.varlen import AttentionOptions, VarlenKernel, flash_attn, sdpa, torch_varlen
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Segments, AttentionOptions], Tensor]
+LARGEST_GAP = 0.03
+NO_TRITON = "trainer.use_triton=false"
 
 
-def flash_attn(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:
-    from flash_attn import flash_attn_varlen_func
-
-    return flash_attn_varlen_func(
-        query,
-        *segments.repeat_prefixes(key, value),
-        *segments.varlen_arguments,
-        softmax_scale=options.scale,
-        causal=True,
-        window_size=(options.window - 1, 0) if options.window else (-1, -1),
-        softcap=options.softcap or 0.0,
-    )
-
-
-def torch_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
-
-    if options.softcap:
-        raise NotImplementedError("torch's varlen attention has no soft cap")
-    key, value = _match_heads(query, *segments.repeat_prefixes(key, value))  # torch 2.11 has no enable_gqa here.
-    window = (options.window - 1 if options.window else -1, 0)
-    output = varlen_attn(query, key, value, *segments.varlen_arguments, scale=options.scale, window_size=window)
-    assert isinstance(output, Tensor)
-    return output
+def triton_flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:
+    return _shared_prefix_attention(query, key, value, segments, options, triton=True)
 
 
 def cpu_flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:
     if options.softcap or (options.window and max(segments.key_lengths) > options.window):
         return sdpa(query, key, value, segments, options)
-    by_kv_head = (tensor.unflatten(1, (key.shape[1], -1)).movedim(0, 2) for tensor in (query, key, value))
-    return BlockAttention.apply(*by_kv_head, segments, options.scale).movedim(2, 0).flatten(1, 2)
+    return _shared_prefix_attention(query, key, value, segments, options, triton=False)
 
 
-def sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:
-    key, value = segments.repeat_prefixes(key, value)
-    if options.softcap or query.is_cuda:  # On CUDA, the kernel that takes a mask does not group heads.
-        key, value = _match_heads(query, key, value)
-    pieces = zip(
-        query.split(segments.query_lengths), key.split(segments.key_lengths), value.split(segments.key_lengths),
-        strict=True,
-    )  # fmt: skip
-    return torch.cat([_one_segment(*(t.transpose(0, 1)[None] for t in piece), options=options) for piece in pieces])
+def choose_kernel(
+    device: torch.device, dtype: torch.dtype, head_size: int, softcap: float | None, use_triton: bool = False
+) -> Kernel:
+    """The fastest kernel that runs here and agrees with SDPA."""
+    trial = (device, dtype, head_size, softcap)
+    triton = FastPath("The Triton kernel for attention in training", use_triton, NO_TRITON)
+    if triton.check(lambda: gap_to_sdpa(triton_flash, *trial), LARGEST_GAP):
+        return triton_flash
+    return cpu_flash if device.type == "cpu" and _works(cpu_flash, *trial) else choose_varlen_kernel(*trial)
 
 
-def _one_segment(*tensors: Tensor, options: AttentionOptions) -> Tensor:
-    query, key, value = tensors
-    queries, keys = query.shape[2], key.shape[2]
-    windowed = options.window is not None and keys > options.window
-    visible = None
-    if windowed or queries != keys or options.softcap:
-        visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
-        visible = visible.triu(keys - queries - options.window + 1) if options.window else visible
-    if options.softcap and visible is not None:
-        scores = soft_cap(query @ key.mT * options.scale, options.softcap).masked_fill(~visible, -torch.inf)
-        output = scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
-    else:
-        grouped = query.shape[1] != key.shape[1]
-        output = scaled_dot_product_attention(
-            query, key, value, visible, is_causal=visible is None, scale=options.scale, enable_gqa=grouped
-        )
-    return output[0].transpose(0, 1)
+def choose_varlen_kernel(
+    device: torch.device, dtype: torch.dtype, head_size: int, softcap: float | None
+) -> VarlenKernel:
+    fused = (flash_attn, torch_varlen) if device.type == "cuda" else ()
+    return next((kernel for kernel in fused if _works(kernel, device, dtype, head_size, softcap)), sdpa)
 
 
-def soft_cap(scores: Tensor, cap: float | None) -> Tensor:
-    return (scores / cap).tanh() * cap if cap else scores
-
-
-def _match_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    repeats = query.shape[1] // key.shape[1]
-    return key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-
-
-def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int, softcap: float | None) -> Kernel:
-    """The first fused kernel that runs here and agrees with SDPA, else SDPA."""
-    for kernel in (flash_attn, torch_varlen) if device.type == "cuda" else (cpu_flash,):
-        with contextlib.suppress(Exception):  # Not installed, or not built for this device, precision or head size.
-            if gap_to_sdpa(kernel, device, dtype, head_size, softcap) < 0.03:
-                return kernel
-    return sdpa
+def _works(kernel: Kernel, *trial: Any) -> bool:
+    with contextlib.suppress(Exception):  # Not installed, or not built for this device, precision or head size.
+        return gap_to_sdpa(kernel, *trial) < LARGEST_GAP
+    return False
 
 
 def gap_to_sdpa(
     kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int, softcap: float | None
 ) -> float:
     """The largest relative error of outputs and gradients, on a shared prompt, with and without a window."""
-    segments = Segments([9, 5, 3], device, [range(0), range(9), range(9)])
+    segments = Segments([TILE + 9, 5, 3], device, [range(0), range(TILE + 9), range(TILE + 9)])
     generator = torch.Generator().manual_seed(0)
-    inputs = [
-        torch.randn(17, heads, head_size, generator=generator).to(device, dtype).requires_grad_() for heads in (4, 2, 2)
-    ]
+    shapes = [(len(segments.positions), heads, head_size) for heads in (4, 2, 2)]
+    inputs = [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
     gaps = []
     for window in (None, 4):
         options = AttentionOptions(head_size**-0.5, window, softcap)
         outputs = [candidate(inputs[0], inputs[1], inputs[2], segments, options) for candidate in (kernel, sdpa)]
         ours, expected = ([out, *torch.autograd.grad(out.square().sum(), inputs)] for out in outputs)
-        gaps += [(one - other).float().norm() / other.float().norm() for one, other in zip(ours, expected, strict=True)]
-    return torch.stack(gaps).max().item()
+        gaps += [relative_gap([one], [other]) for one, other in zip(ours, expected, strict=True)]
+    return torch.tensor(gaps).max().item()
+
+
+def _shared_prefix_attention(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions, triton: bool
+) -> Tensor:
+    tensors = (query.contiguous(), key.contiguous(), value.contiguous(), segments.positions, segments.tiles)
+    return _forward(*tensors, options.scale, options.window, options.softcap, triton)[0]
+
+
+@torch.library.custom_op("verl_lite::packed_attention", mutates_args=())
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, positions: Tensor, tiles: Tensor,
+    scale: float, window: int | None, softcap: float | None, triton: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    if triton:
+        from verl_lite.triton_kernels import packed_attention
+
+        return packed_attention.forward(query, key, value, tiles, TILE, scale, window, softcap)
+    return cpu_attention.forward(query, key, value, Segments.from_tiles(tiles), scale)
+
+
+@torch.library.custom_op("verl_lite::packed_attention_backward", mutates_args=())
+def _backward(
+    grad_output: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_sum: Tensor, positions: Tensor,
+    tiles: Tensor, scale: float, window: int | None, softcap: float | None, triton: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    tensors = (grad_output, query, key, value, output, log_sum)
+    if triton:
+        from verl_lite.triton_kernels import packed_attention
+
+        return packed_attention.backward(*tensors, positions, tiles, TILE, scale, window, softcap)
+    return cpu_attention.backward(*tensors, Segments.from_tiles(tiles), scale)
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:5])
+    ctx.options = inputs[5:]
+
+
+def _differentiate(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *_backward(grad_output.contiguous(), *ctx.saved_tensors, *ctx.options), *[None] * 6
+
+
+_forward.register_autograd(_differentiate, setup_context=_save_for_backward)
+_forward.register_fake(
+    lambda query, *_: (torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32))
+)
+_backward.register_fake(lambda _, *inputs: tuple(torch.empty_like(tensor) for tensor in inputs[:3]))

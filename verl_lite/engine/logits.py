@@ -1,13 +1,18 @@
-"""Log-probs and entropy straight from hidden states. The logits exist for one chunk of the vocabulary at a time."""
+"""Log-probs and entropy straight from hidden states. The logits exist for one chunk of the vocabulary at a time.
 
-from dataclasses import dataclass
+A pass keeps four `sums` for each token. With s = score - peak, they are the peak of the scores so far, the total of
+exp(s), the moment, which is the total of s exp(s), and the target's score.
+"""
+
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from verl_lite.engine.kernels import soft_cap
+from verl_lite.engine.fast_path import relative_gap
+from verl_lite.engine.varlen import soft_cap
 
 Entropy = Literal["none", "value", "gradient"]
 # This many chunks stay in memory for the backward pass. The others are computed again.
@@ -15,26 +20,27 @@ CHUNKS_KEPT = 8
 
 
 @dataclass(frozen=True)
-class Reading:
-    """`cap` is the model's soft cap on its logits, and `chunk` the most logits to compute at once."""
+class LogitOptions:
+    """`softcap` is the model's soft cap on its logits, and `chunk` the most logits to compute at once."""
 
     temperature: float
     entropy: Entropy
-    cap: float | None
+    softcap: float | None
     chunk: int
+    use_triton: bool = False
 
 
 def read_hidden_states(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, how: Reading
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: LogitOptions
 ) -> dict[str, Tensor]:
     """What `read_logits` gives for the output layer's logits."""
-    room = CHUNKS_KEPT * how.chunk if torch.is_grad_enabled() else 0
-    log_probs, entropy = _ChunkedSoftmax.apply(hidden, weight, bias, targets, how, room)
-    return {"log_probs": log_probs} | ({} if how.entropy == "none" else {"entropy": entropy})
+    room = CHUNKS_KEPT * options.chunk if torch.is_grad_enabled() else 0
+    log_probs, entropy = _ChunkedSoftmax.apply(hidden, weight, bias, targets, options, room)
+    return {"log_probs": log_probs} | ({} if options.entropy == "none" else {"entropy": entropy})
 
 
 def read_logits(logits: Tensor, targets: Tensor, temperature: float, entropy: Entropy) -> dict[str, Tensor]:
-    log_probs = _cooled(logits, temperature).log_softmax(-1)
+    log_probs = _apply_temperature(logits, temperature).log_softmax(-1)
     result = {"log_probs": log_probs.gather(-1, targets[:, None])[:, 0].clone()}  # FSDP warns of views.
     if entropy != "none":
         log_probs = log_probs if entropy == "gradient" else log_probs.detach()
@@ -42,60 +48,97 @@ def read_logits(logits: Tensor, targets: Tensor, temperature: float, entropy: En
     return result
 
 
-class _ChunkedSoftmax(torch.autograd.Function):
-    """For each token, with s = score - `top`: `total` is the sum of exp(s), and `moment` the sum of s exp(s)."""
+def gap_of_triton(device: torch.device, dtype: torch.dtype, softcap: float | None) -> float:
+    """The largest relative error of the Triton kernels, in results and gradients."""
+    generator, targets = torch.Generator().manual_seed(0), torch.tensor([0, 77, 8191, 8192, 8999], device=device)
+    shapes, options = ((5, 8), (9000, 8)), LogitOptions(0.8, "gradient", softcap, 1 << 16)
+    hidden, weight = (torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes)
 
+    def results(use_triton: bool) -> list[Tensor]:
+        outputs = list(
+            read_hidden_states(hidden, weight, None, targets, replace(options, use_triton=use_triton)).values()
+        )
+        return [*outputs, *torch.autograd.grad(torch.stack(outputs).sum(), (hidden, weight))]
+
+    pairs = zip(results(True), results(False), strict=True)
+    return torch.tensor([relative_gap([ours], [expected]) for ours, expected in pairs]).max().item()
+
+
+class _ChunkedSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, how: Reading, room: int
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: LogitOptions, room: int
     ) -> tuple[Tensor, Tensor]:
-        total = moment = picked = hidden.new_zeros(len(hidden), dtype=torch.float32)
-        top, kept = total + torch.finfo(torch.float32).min, []
-        for chunk in _chunks(len(hidden), len(weight), how.chunk):
-            logits = _logits(hidden, weight, bias, chunk, how.cap)
+        sums, kept = hidden.new_zeros(len(hidden), 4, dtype=torch.float32), []
+        sums[:, 0] = -1e30
+        for chunk in _chunks(len(hidden), len(weight), options.chunk):
+            logits = _logits(hidden, weight, bias, chunk)
             if (room := room - logits.numel()) >= 0:
                 kept.append(logits)
-            scores, (column, inside) = _cooled(logits, how.temperature), _find(targets, chunk)
-            picked = torch.where(inside, scores.gather(-1, column)[:, 0], picked)
-            earlier_top, top = top, torch.maximum(top, scores.amax(-1))
-            drop, scores = earlier_top - top, scores - top[:, None]
-            shares = scores.exp()
-            if how.entropy != "none":
-                moment = (moment + drop * total) * drop.exp() + scores.mul_(shares).sum(-1)
-            total = total * drop.exp() + shares.sum(-1)
+            _accumulate(logits, targets, sums, chunk, options)
+        peak, total, moment, at_target = sums.T
         entropy = total.log() - moment / total
-        if how.entropy != "gradient":
+        if options.entropy != "gradient":
             ctx.mark_non_differentiable(entropy)
-        ctx.how = how
-        ctx.save_for_backward(hidden, weight, bias, targets, top, total, moment, *kept)
-        return picked - top - total.log(), entropy
+        ctx.options = options
+        ctx.save_for_backward(hidden, weight, bias, targets, sums, *kept)
+        return at_target - peak - total.log(), entropy
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        """By the scores, a log-prob has the gradient one_hot - p, and the entropy -p (s - moment / total)."""
-        hidden, weight, bias, targets, top, total, moment, *kept = ctx.saved_tensors
-        how: Reading = ctx.how
-        of_log_probs, of_entropy = (gradient[:, None] / how.temperature for gradient in gradients)
-        of_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        of_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        of_bias = torch.empty_like(bias) if bias is not None and bias.requires_grad else None
-        for index, chunk in enumerate(_chunks(len(hidden), len(weight), how.chunk)):
-            logits = kept[index] if index < len(kept) else _logits(hidden, weight, bias, chunk, how.cap)
-            scores, pull = _cooled(logits, how.temperature) - top[:, None], of_log_probs
-            if how.entropy == "gradient":
-                pull = pull + of_entropy * (scores - (moment / total)[:, None])
-            column, inside = _find(targets, chunk)
-            of_logits = scores.exp_().mul_(pull / -total[:, None])
-            of_logits.scatter_add_(-1, column, of_log_probs * inside[:, None])
-            if how.cap:
-                of_logits *= 1 - (logits.float() / how.cap).square()
-            of_logits = of_logits.to(hidden.dtype)
-            of_hidden += of_logits @ weight[chunk]
-            if of_weight is not None:
-                torch.mm(of_logits.T, hidden, out=of_weight[chunk])
-            if of_bias is not None:
-                of_bias[chunk] = of_logits.sum(0)
-        return of_hidden, of_weight, of_bias, None, None, None
+        hidden, weight, bias, targets, sums, *kept = ctx.saved_tensors
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.empty_like(bias) if bias is not None and bias.requires_grad else None
+        for index, chunk in enumerate(_chunks(len(hidden), len(weight), ctx.options.chunk)):
+            logits = kept[index] if index < len(kept) else _logits(hidden, weight, bias, chunk)
+            grad_logits = _gradient(logits, targets, sums, gradients[0], gradients[1], chunk, ctx.options)
+            grad_hidden += grad_logits @ weight[chunk]
+            if grad_weight is not None:
+                torch.mm(grad_logits.T, hidden, out=grad_weight[chunk])
+            if grad_bias is not None:
+                grad_bias[chunk] = grad_logits.sum(0)
+        return grad_hidden, grad_weight, grad_bias, None, None, None
+
+
+def _accumulate(logits: Tensor, targets: Tensor, sums: Tensor, chunk: slice, options: LogitOptions) -> None:
+    if options.use_triton:
+        from verl_lite.triton_kernels.logits import accumulate
+
+        return accumulate(logits, targets, sums, chunk.start, options.temperature, options.softcap)
+    earlier_peak, total, moment, at_target = sums.T
+    scores = _apply_temperature(soft_cap(logits, options.softcap), options.temperature)
+    column, inside = _find(targets, chunk)
+    at_target = torch.where(inside, scores.gather(-1, column)[:, 0], at_target)
+    peak = torch.maximum(earlier_peak, scores.amax(-1))
+    drop, scores = earlier_peak - peak, scores - peak[:, None]
+    shares = scores.exp()
+    if options.entropy != "none":
+        moment = (moment + drop * total) * drop.exp() + scores.mul_(shares).sum(-1)
+    sums.copy_(torch.stack([peak, total * drop.exp() + shares.sum(-1), moment, at_target], 1))
+
+
+def _gradient(
+    logits: Tensor, targets: Tensor, sums: Tensor, grad_log_probs: Tensor, grad_entropy: Tensor, chunk: slice,
+    options: LogitOptions,
+) -> Tensor:  # fmt: skip
+    """By the scores, a log-prob has the gradient one_hot - p, and the entropy -p (s - moment / total)."""
+    if options.use_triton:
+        from verl_lite.triton_kernels.logits import gradient
+
+        settings = (chunk.start, options.temperature, options.softcap)
+        return gradient(logits, targets, sums, grad_log_probs, grad_entropy, *settings)
+    (peak, total, moment, _), capped = sums.T[..., None], soft_cap(logits, options.softcap)
+    scores = _apply_temperature(capped, options.temperature) - peak
+    grad_scale = grad_at_target = grad_log_probs[:, None] / options.temperature
+    if options.entropy == "gradient":
+        grad_scale = grad_scale + grad_entropy[:, None] / options.temperature * (scores - moment / total)
+    column, inside = _find(targets, chunk)
+    grad_logits = scores.exp_().mul_(grad_scale / -total)
+    grad_logits.scatter_add_(-1, column, grad_at_target * inside[:, None])
+    if options.softcap:
+        grad_logits *= 1 - (capped.float() / options.softcap).square()
+    return grad_logits.to(logits.dtype)
 
 
 def _chunks(tokens: int, vocabulary: int, most_logits: int) -> list[slice]:
@@ -104,11 +147,11 @@ def _chunks(tokens: int, vocabulary: int, most_logits: int) -> list[slice]:
     return [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
 
 
-def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk: slice, cap: float | None) -> Tensor:
-    return soft_cap(linear(hidden, weight[chunk], None if bias is None else bias[chunk]), cap)
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk: slice) -> Tensor:
+    return linear(hidden, weight[chunk], None if bias is None else bias[chunk])
 
 
-def _cooled(logits: Tensor, temperature: float) -> Tensor:
+def _apply_temperature(logits: Tensor, temperature: float) -> Tensor:
     return logits.float() if temperature == 1 else logits.float() / temperature
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from verl_lite.config.roles import ModelConfig
-from verl_lite.engine.sharding import whole
+from verl_lite.engine.sharding import gather_full
 
 ADAPTER = "default"
 
@@ -77,9 +77,9 @@ def merged_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, 
     adapted = {f"{name}.base_layer.weight": layer for name, layer in adapted_layers(model).items()}
     for name, parameter in model.named_parameters():
         if (layer := adapted.get(name)) is not None:
-            down, up = (whole(side[ADAPTER].weight, torch.float32) for side in (layer.lora_A, layer.lora_B))
+            down, up = (gather_full(side[ADAPTER].weight, torch.float32) for side in (layer.lora_A, layer.lora_B))
             change = up @ down * layer.scaling[ADAPTER]
-            merged = whole(parameter, torch.float32) + (change.T if layer.fan_in_fan_out else change)
+            merged = gather_full(parameter, torch.float32) + (change.T if layer.fan_in_fan_out else change)
             yield name.replace(".base_layer", ""), merged.to(dtype)
         elif ".lora_" not in name:
-            yield name.replace(".base_layer", ""), whole(parameter, dtype)
+            yield name.replace(".base_layer", ""), gather_full(parameter, dtype)

@@ -1,4 +1,4 @@
-"""The peak memory of a phase: the device's on CUDA, the process's resident set on CPU."""
+"""Measures memory: the device's on CUDA, and the process's resident set on CPU."""
 
 import contextlib
 from pathlib import Path
@@ -23,3 +23,9 @@ def peak_gib(device: torch.device) -> float:
     with contextlib.suppress(OSError, IndexError):
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / GIB
     return psutil.Process().memory_info().rss / GIB
+
+
+def free_and_total_bytes(device: torch.device) -> tuple[int, int]:
+    """For a CUDA device. What torch's allocator holds without using counts as free."""
+    free, total = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total

@@ -1,14 +1,15 @@
 """Lays a micro-batch out as one row of tokens: each prompt once, and then its responses."""
 
+from functools import partial
 from itertools import groupby
 
 import numpy as np
 import torch
 
 from verl_lite.batch import Batch
-from verl_lite.engine.attention import PackedAttention
+from verl_lite.engine.attention import AttentionPlan, PackedAttention
 from verl_lite.engine.kernels import Kernel
-from verl_lite.engine.segments import Segments
+from verl_lite.engine.segments import Segments, to_device
 from verl_lite.engine.ulysses import SequenceGroup
 
 
@@ -24,23 +25,22 @@ class Pack:
         for _, rows in groupby(range(len(batch)), key=lambda row: batch["group"][row]):
             members = list(rows)
             layout.add_group(batch["prompt_ids"][members[0]], [batch["response_ids"][row] for row in members])
-        if padding := -layout.size % group.size:
+        # A compiled layer takes any number of tokens but 1.
+        if padding := max(-layout.size % group.size, 2 * group.size - layout.size):
             layout.add_segment(np.zeros(padding, np.int64), range(0))
 
-        def tensor(array: np.ndarray) -> torch.Tensor:
-            return torch.tensor(array, dtype=torch.int64).to(device, non_blocking=True)
-
+        tensor = partial(to_device, device=device)
         width = layout.size // group.size
         start = group.index * width
         sources = np.concatenate(layout.sources)
         mine = np.flatnonzero((sources >= start) & (sources < start + width))
         self.input_ids = tensor(np.concatenate(layout.tokens)[None, start : start + width])
-        self.position_ids = tensor(np.concatenate(layout.positions)[None, start : start + width])
         self.sources, self.targets = tensor(sources[mine] - start), tensor(batch["response_ids"].values[mine])
         self._group, self._places, self._total = group, tensor(mine), len(sources)
 
         segments = Segments([len(part) for part in layout.tokens], device, layout.prefixes)
-        self.attention = PackedAttention(segments, kernel, group)
+        self.position_ids = segments.positions[None, start : start + width].long()
+        self.attention: AttentionPlan = PackedAttention(segments, kernel, group)
 
     def assemble(self, values: torch.Tensor) -> torch.Tensor:
         """From a value for each of this rank's targets to one for each response token of the micro-batch."""
@@ -51,7 +51,6 @@ class _Layout:
     def __init__(self) -> None:
         self.size = 0
         self.tokens: list[np.ndarray] = []
-        self.positions: list[np.ndarray] = []
         self.prefixes: list[range] = []
         self.sources: list[np.ndarray] = []
 
@@ -70,7 +69,6 @@ class _Layout:
         place = range(self.size, self.size + len(tokens))
         if len(tokens):
             self.tokens.append(tokens)
-            self.positions.append(len(prefix) + np.arange(len(tokens)))
             self.prefixes.append(prefix)
             self.size = place.stop
         return place

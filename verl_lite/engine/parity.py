@@ -2,14 +2,16 @@
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from verl_lite.batch import Batch, Ragged
 from verl_lite.config.plan import PassPlan
-from verl_lite.engine.attention import ATTENTION_NAME
+from verl_lite.engine.attention import ATTENTION_NAME, AttentionPlan
 from verl_lite.engine.heads import Head
 from verl_lite.engine.kernels import choose_kernel
 from verl_lite.engine.loading import head_size
 from verl_lite.engine.sharding import largest_over_ranks
+from verl_lite.engine.varlen import AttentionOptions
 
 TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.2}
 PLAIN_LAYERS = {"full_attention", "sliding_attention"}
@@ -22,12 +24,13 @@ def unpackable_layers(config: object) -> set[str]:
     return set(getattr(config, "layer_types", None) or ()) - PLAIN_LAYERS
 
 
-def try_packing(head: Head, device: torch.device, dtype: torch.dtype) -> str | None:
+def try_packing(head: Head, device: torch.device, dtype: torch.dtype, use_triton: bool) -> str | None:
     """Switch the head to packing and return None, or return why not, after which the head must be built again."""
     config = head.model.config
     if kinds := unpackable_layers(config):
         return f"it has {', '.join(sorted(kinds))} layers"
-    head.kernel = choose_kernel(device, dtype, head_size(config), getattr(config, "attn_logit_softcapping", None))
+    softcap = getattr(config, "attn_logit_softcapping", None)
+    head.kernel = choose_kernel(device, dtype, head_size(config), softcap, use_triton)
     try:
         gap, windows = _gap_to_stock(head, device)
     except (TypeError, ValueError, NotImplementedError, AttributeError, RuntimeError) as error:
@@ -59,6 +62,20 @@ def _gap_to_stock(head: Head, device: torch.device) -> tuple[float, set[int | No
     head.model.set_attn_implementation(ATTENTION_NAME)
     head.packs = True
     pack = head.prepare(batch, PassPlan(), device)
+    pack.attention = watched = _WatchedPlan(pack.attention)
     packed = next(iter(head(pack).values()))
     spread = (stock - stock.mean()).norm() + 0.01 * stock.norm() + 1e-12
-    return ((packed - stock).norm() / spread).item(), pack.attention.windows_seen
+    return ((packed - stock).norm() / spread).item(), watched.windows
+
+
+class _WatchedPlan:
+    """Notes the windows that the model's layers ask for."""
+
+    def __init__(self, plan: AttentionPlan) -> None:
+        self._plan = plan
+        self.windows: set[int | None] = set()
+        self.dynamic_tensors: list[Tensor] | None = None
+
+    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        self.windows.add(options.window)
+        return self._plan.attend(module, query, key, value, options)

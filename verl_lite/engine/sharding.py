@@ -1,6 +1,6 @@
 """FSDP2 over a model's layers, and the few things we do with sharded tensors."""
 
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
 
 from verl_lite.config.plan import ceil_div
 from verl_lite.config.roles import FsdpConfig
@@ -21,17 +20,19 @@ def world_size() -> int:
 
 
 def largest_over_ranks(value: float) -> float:
-    """On the host, so that it waits for no device."""
+    return _reduce_on_host(value, dist.ReduceOp.MAX)
+
+
+def mean_over_ranks(value: float) -> float:
+    return _reduce_on_host(value, dist.ReduceOp.SUM) / world_size()
+
+
+def _reduce_on_host(value: float, operation: Any) -> float:
+    """It waits for no device."""
     tensor = torch.tensor(value, dtype=torch.float64)
     if world_size() > 1:
-        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        dist.all_reduce(tensor, operation)
     return tensor.item()
-
-
-def layers_of(model: Any) -> list[nn.Module]:
-    kinds = set(model._no_split_modules or ())
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return [layer for layers in lists for layer in layers if type(layer).__name__ in kinds]
 
 
 def shard(
@@ -48,13 +49,15 @@ def shard(
             if id(parameter) not in done:
                 parameter.data = parameter.data.to(device, stored, copy=True)
         if needed:
-            reshard = fsdp.reshard_after_forward and module is not root
+            reshard = fsdp.reshard_after_forward and module is not root and not keeps_gathered(fsdp)
             fully_shard(
                 module, mesh=_mesh(device.type, fsdp.fsdp_size), mp_policy=policy, reshard_after_forward=reshard
             )
         done |= {id(parameter) for parameter in module.parameters()}
         module.register_forward_hook(lambda *_: report_progress())
         report_progress()
+    if isinstance(root, FSDPModule) and keeps_gathered(fsdp):
+        root.set_reshard_after_backward(False)
     for buffer in root.buffers():
         buffer.data = buffer.data.to(device)
 
@@ -66,10 +69,15 @@ def _mesh(device_type: str, fsdp_size: int) -> DeviceMesh:
     return init_device_mesh(device_type, (world_size() // fsdp_size, fsdp_size), mesh_dim_names=("replica", "shard"))
 
 
-def recompute_in_backward(layers: list[nn.Module]) -> None:
-    """transformers' own switch works in training mode only, which would turn dropout on."""
-    for layer in layers:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+def keeps_gathered(fsdp: FsdpConfig) -> bool:
+    """Whether weights are gathered and cast, and gradients reduced, once for all the micro-batches of a call."""
+    return world_size() == 1 if fsdp.keep_gathered is None else fsdp.keep_gathered
+
+
+def reduce_gradients(root: nn.Module, wanted: bool) -> None:
+    """Unless it is wanted, a backward pass only adds to this rank's whole gradients, in fp32."""
+    if isinstance(root, FSDPModule):
+        root.set_requires_gradient_sync(wanted)
 
 
 def free_gathered_weights(root: nn.Module) -> None:
@@ -86,7 +94,7 @@ def _shard_group(tensor: Tensor) -> Any:
     return tensor.device_mesh.get_group(tensor.device_mesh.ndim - 1) if isinstance(tensor, DTensor) else None
 
 
-def whole(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def gather_full(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Like `full_tensor()`, but cast before it travels, and through a collective that the watchdog sees."""
     group, part = _shard_group(tensor), local_part(tensor.detach()).to(dtype)
     if group is None or group.size() == 1:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,10 @@ class ModelFacts:
     parameters: int
     trained_shapes: dict[str, tuple[int, ...]]
     fingerprint: str
+
+    @property
+    def trained_parameters(self) -> int:
+        return sum(map(math.prod, self.trained_shapes.values()))
 
     @property
     def context(self) -> int | None:

@@ -1,22 +1,29 @@
 """The whole pre-flight, cheapest checks first."""
 
+import logging
 from dataclasses import dataclass
 
 from verl_lite.config.plan import describe_plan, total_steps
 from verl_lite.config.rules import check_rules
 from verl_lite.config.schema import Config
+from verl_lite.config.violations import as_text
 from verl_lite.preflight.inputs import Inputs, check_inputs
-from verl_lite.preflight.machine import check_folders, check_shared_memory, estimate_memory
+from verl_lite.preflight.machine import check_folders, check_shared_memory
+from verl_lite.preflight.memory import Choices, choose_for_memory, device_bytes, estimate_memory
 from verl_lite.preflight.settle import settle_hardware, settle_paths
+from verl_lite.run.manifest import saved_state
+
+log = logging.getLogger("verl_lite")
 
 
 @dataclass(frozen=True)
 class Preflight:
-    """`config` has no `auto` and no relative path left."""
+    """`config` has no `auto` and no relative path left. `chosen` holds its values that come from the GPU's memory."""
 
     config: Config
     inputs: Inputs
     memory_gib: float
+    chosen: Choices
 
     @property
     def total_steps(self) -> int:
@@ -37,6 +44,9 @@ class Preflight:
             "run folder": trainer.default_local_dir,
         }
         lines = ["verl_lite", *(f"  {name:<16}{fact}" for name, fact in facts.items())]
+        if self.chosen:
+            lines.append("Chosen from the GPU's memory; set a key to choose it yourself")
+            lines += [f"  {key}={as_text(value)}" for key, value in self.chosen.items()]
         return "\n".join([*lines, describe_plan(config, len(inputs.train))])
 
 
@@ -47,4 +57,10 @@ def run_preflight(config: Config) -> Preflight:
     check_folders(config)
     check_shared_memory(config)
     inputs = check_inputs(config)
-    return Preflight(config, inputs, estimate_memory(config, inputs))
+    present, chosen = device_bytes(config), {}
+    if config.trainer.device == "cuda" and present:
+        chosen = choose_for_memory(config, inputs, present, saved_state(config.trainer).get("chosen", {}))
+        config = config.with_values(chosen)
+    elif config.trainer.device == "cuda":
+        log.info("The driver sees no GPU, so token budgets and recomputation keep their defaults.")
+    return Preflight(config, inputs, estimate_memory(config, inputs, present), chosen)

@@ -33,8 +33,7 @@ def check_loaded_models(config: Config, workers: RayWorkerGroup) -> None:
     for role in (role for role in ("actor", "ref", "critic") if role in passes):
         facts = workers[role].describe()
         if not facts["why_not_packed"]:
-            if role == "actor":
-                log.info(f"Attention kernel: {facts['kernel']}.")
+            log.info(f"The {role} runs with {', '.join(facts['paths'])}.")
             continue
         problem = f"The {role} runs its stock forward, one sequence at a time, because {facts['why_not_packed']}."
         if passes[role].sequence_parallel > 1:
@@ -42,3 +41,5 @@ def check_loaded_models(config: Config, workers: RayWorkerGroup) -> None:
                 f"{problem} Sequence parallelism cannot work: set {passes_in_use(config)[role].ulysses}=1."
             )
         log.warning(problem)
+    if paths := workers["rollout"].describe():
+        log.info(f"The rollout runs with {', '.join(paths)}.")

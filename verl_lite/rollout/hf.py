@@ -1,125 +1,141 @@
-"""The built-in rollout, on the transformers model itself. Waiting rows take the places of finished ones."""
+"""The built-in rollout, on the transformers model itself. It holds the weights; `scheduler` runs the requests."""
 
-from collections import deque
+import logging
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from verl_lite.batch import Batch
-from verl_lite.batch.partition import Rows, rows_by_group
 from verl_lite.config.roles import PretrainedConfig, RolloutConfig
 from verl_lite.engine.attention import ATTENTION_NAME
-from verl_lite.engine.kernels import Kernel
-from verl_lite.engine.loading import empty_model, head_size, kv_heads, load_model_config
-from verl_lite.engine.memory import GIB
-from verl_lite.progress import report_progress
+from verl_lite.engine.loading import empty_model, load_model_config
+from verl_lite.engine.memory import GIB, free_and_total_bytes
 from verl_lite.rollout import cpu_linear
-from verl_lite.rollout.decoders import Decoder, SharedPromptDecoder, StockDecoder
-from verl_lite.rollout.interface import AccountedWeights, Sampling, Weights, responses
-from verl_lite.rollout.sampling import sample
+from verl_lite.rollout.decoders import StockDecoder
+from verl_lite.rollout.interface import AccountedWeights, Completion, Request, Weights, generate
+from verl_lite.rollout.pooled_decoder import PooledDecoder
+from verl_lite.rollout.scheduler import Scheduler
+from verl_lite.rollout.trials import FastPaths, try_fast_paths
 
-DEFAULT_CACHE_GIB = 4
+log = logging.getLogger("verl_lite")
+DEFAULT_CPU_CACHE_GIB = 4
+PLAIN = FastPaths()
 
 
 class HfRollout:
-    """`kernel` is None for a model that cannot be packed. On one fp32 rank, the weights are the actor's own."""
+    """It starts awake, with `weights` as version 0. On one fp32 CPU rank, they are the actor's own tensors."""
 
     def __init__(
-        self, source: PretrainedConfig, config: RolloutConfig, device: torch.device, kernel: Kernel | None
+        self,
+        source: PretrainedConfig,
+        config: RolloutConfig,
+        device: torch.device,
+        context: int,
+        weights: Weights,
+        packs: bool = True,
+        fast_paths: FastPaths = PLAIN,
     ) -> None:
-        self._config, self._kernel = config, kernel
+        """`packs` is false for a model that needs its own attention and cache."""
+        self._config, self._device, self._context = config, device, context
+        self._may_capture = fast_paths.capture is not None
         self._model: Any = empty_model(AutoModelForCausalLM, load_model_config(source), source.trust_remote_code)
         self._model.requires_grad_(False)
-        if kernel:
-            self._model.set_attn_implementation(ATTENTION_NAME)
-        self.sleep()
+        self._free_weights()
         self._model.to(device)
+        self._set_weights(weights, in_place=False)
+        self.decoder: PooledDecoder | StockDecoder = StockDecoder(self._model, device)
+        with torch.inference_mode():
+            if packs:
+                self._model.set_attn_implementation(ATTENTION_NAME)
+                self.decoder = PooledDecoder(self._model, device, self._model.dtype, config.max_num_seqs, context)
+            rows = config.max_num_seqs if packs else 1
+            self._scheduler = Scheduler(self.decoder, rows, context, config.max_num_batched_tokens)
+            self._scheduler.resume(self._capacity(), version=0)
+            if isinstance(self.decoder, PooledDecoder):
+                try_fast_paths(self.decoder, fast_paths, context, lambda requests: generate(self, requests))
+        self.abort(list(self._scheduler.unfinished))  # A trial that failed leaves its requests behind.
 
-    def load_weights(self, weights: Weights) -> None:
+    @property
+    def unfinished(self) -> int:
+        return len(self._scheduler.unfinished)
+
+    @property
+    def fast_paths(self) -> list[str]:
+        """The names of those that are in use."""
+        if not isinstance(decoder := self.decoder, PooledDecoder):
+            return []
+        paths = {
+            "Triton attention": decoder.triton,
+            "compiled layers": decoder.layers.compiled,
+            "compiled sampling": decoder.compiled_sampling,
+            "CUDA graphs": decoder.graphs,
+        }
+        return [name for name, path in paths.items() if path.enabled]
+
+    def add(self, requests: Sequence[Request]) -> None:
+        self._scheduler.add(requests)
+
+    @torch.inference_mode()
+    def step(self) -> list[Completion]:
+        return self._scheduler.step()
+
+    def abort(self, ids: Iterable[int]) -> list[Completion]:
+        return self._scheduler.abort(ids)
+
+    def load_weights(self, weights: Weights, version: int) -> None:
         self.sleep()
+        self._set_weights(weights, in_place=self._has_graphs)
+        self._scheduler.resume(self._capacity(), version)
+
+    def sleep(self) -> None:
+        """A graph holds the addresses of the weights, so with graphs they stay. The pool's are not part of it."""
+        self._scheduler.pause()
+        with torch.inference_mode():
+            self.decoder.release()
+        if not self._has_graphs:
+            self._free_weights()
+
+    @property
+    def _has_graphs(self) -> bool:
+        return isinstance(self.decoder, PooledDecoder) and self.decoder.graphs.enabled
+
+    def _set_weights(self, weights: Weights, in_place: bool) -> None:
         parameters = dict(self._model.named_parameters())
         stream = AccountedWeights(weights, parameters)
         for name, tensor in stream:
-            parameters[name].data = tensor
+            if in_place:
+                parameters[name].copy_(tensor)
+            else:
+                # A tensor that will be written in place must not be the actor's own.
+                parameters[name].data = tensor.clone() if self._may_capture else tensor
         stream.check_complete()
-        cpu_linear.prepack(self._model)
+        if not self._may_capture:
+            cpu_linear.prepack(self._model)
 
-    def sleep(self) -> None:
+    def _free_weights(self) -> None:
         cpu_linear.unpack(self._model)
         for parameter in self._model.parameters():
             parameter.data = parameter.new_empty(0)
 
-    @torch.inference_mode()
-    def generate(self, batch: Batch, sampling: Sampling) -> Batch:
-        if not len(batch):
-            return responses([], [])
-        longest = int(batch["prompt_ids"].lengths.max())
-        capacity = min(len(batch), self._config.max_num_seqs, self._rows_that_fit(longest + sampling.max_tokens))
-        pieces = [rows[at : at + capacity] for rows in rows_by_group(batch) for at in range(0, len(rows), capacity)]
-        decoder: Decoder = StockDecoder(self._model)
-        if self._kernel:
-            prompts = (min(len(pieces), capacity), longest)
-            decoder = SharedPromptDecoder(self._model, self._kernel, prompts, (capacity, sampling.max_tokens))
-        return _Generation(batch, sampling, decoder, pieces).run(capacity, self._config.max_num_batched_tokens)
-
-    def _rows_that_fit(self, length: int) -> int:
-        config = self._model.config
-        if not self._kernel:
-            return 1  # They would not be batched anyway.
-        token_bytes = 2 * config.num_hidden_layers * kv_heads(config) * head_size(config) * self._model.dtype.itemsize
-        return max(1, int((self._config.kv_cache_gb or DEFAULT_CACHE_GIB) * GIB) // (token_bytes * length))
+    def _capacity(self) -> int:
+        """The most slots that the pool may grow to."""
+        if not isinstance(self.decoder, PooledDecoder):
+            return self._context
+        if self._config.kv_cache_gb or self._device.type == "cpu":
+            return int((self._config.kv_cache_gb or DEFAULT_CPU_CACHE_GIB) * GIB) // self.decoder.pool.slot_bytes
+        weights = sum(parameter.nbytes for parameter in self._model.parameters())
+        size = cache_bytes(self._config, self._model.config, weights, *free_and_total_bytes(self._device))
+        if (slots := size // self.decoder.pool.slot_bytes) < 2 * self._context:
+            log.warning(
+                "The rollout has no room for a KV cache beside its weights, so it may decode one response at a time. "
+                "Raise actor_rollout_ref.rollout.gpu_memory_utilization, offload the actor, or set kv_cache_gb."
+            )
+        return slots
 
 
-class _Generation:
-    def __init__(self, batch: Batch, sampling: Sampling, decoder: Decoder, pieces: list[Rows]) -> None:
-        self._prompts, self._sampling, self._decoder = batch["prompt_ids"], sampling, decoder
-        self._waiting = deque(pieces)
-        self._active: Rows = []
-        self._streams = [np.random.default_rng(seed) for seed in batch["seed"].tolist()]
-        self._tokens: list[list[int]] = [[] for _ in range(len(batch))]
-        self._log_probs: list[list[float]] = [[] for _ in range(len(batch))]
-
-    def run(self, capacity: int, prefill_tokens: int) -> Batch:
-        logits: list[torch.Tensor] = []
-        while self._waiting or self._active:
-            while pieces := self._next_pieces(capacity - len(self._active), prefill_tokens):
-                logits.append(self._decoder.admit([self._prompts[rows[0]] for rows in pieces], list(map(len, pieces))))
-                self._active += [row for rows in pieces for row in rows]
-                report_progress()
-            tokens = self._draw(torch.cat(logits))
-            remaining = self._drop_finished()
-            logits = [self._decoder.step(tokens[remaining])] if remaining else []
-            report_progress()
-        return responses(self._tokens, self._log_probs)
-
-    def _next_pieces(self, room: int, tokens: int) -> list[Rows]:
-        pieces: list[Rows] = []
-        while self._waiting and len(self._waiting[0]) <= room:
-            tokens -= len(self._prompts[self._waiting[0][0]])
-            if pieces and tokens < 0:
-                break
-            pieces.append(self._waiting.popleft())
-            room -= len(pieces[-1])
-        return pieces
-
-    def _draw(self, logits: torch.Tensor) -> torch.Tensor:
-        uniforms = torch.tensor([self._streams[row].random() for row in self._active], dtype=torch.float64)
-        tokens, log_probs = sample(logits, uniforms.to(logits.device), self._sampling)
-        for row, token, log_prob in zip(self._active, tokens.tolist(), log_probs.tolist(), strict=True):
-            self._tokens[row].append(token)
-            self._log_probs[row].append(log_prob)
-        return tokens
-
-    def _drop_finished(self) -> list[int]:
-        """The last rows fill the gaps, so that little of the cache moves."""
-        remaining = list(range(len(self._active)))
-        for place in reversed(range(len(remaining))):
-            tokens = self._tokens[self._active[place]]
-            if tokens[-1] in self._sampling.stop_tokens or len(tokens) == self._sampling.max_tokens:
-                remaining[place] = remaining[-1]
-                remaining.pop()
-        self._decoder.keep(remaining)
-        self._active = [self._active[place] for place in remaining]
-        return remaining
+def cache_bytes(config: RolloutConfig, model_config: Any, weights: int, free: int, total: int) -> int:
+    """The engine's share of the device, or what is free if that is less, after its weights and a step's own needs."""
+    logits = config.max_num_seqs * model_config.vocab_size * 16
+    activations = config.max_num_batched_tokens * model_config.hidden_size * 64
+    return max(0, int(min(config.gpu_memory_utilization * total - weights, 0.9 * free)) - logits - activations)

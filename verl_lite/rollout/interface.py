@@ -1,16 +1,16 @@
 """What a generation engine must do."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 from torch import Tensor
 
-from verl_lite.batch import Batch, Ragged
 from verl_lite.progress import report_progress
 
 Weights = Iterable[tuple[str, Tensor]]
+FinishReason = Literal["stop", "length", "abort"]
 
 
 @dataclass(frozen=True)
@@ -24,25 +24,67 @@ class Sampling:
     top_p: float = 1.0
 
 
-class RolloutEngine(Protocol):
-    def load_weights(self, weights: Weights) -> None:
-        """Wake up with these weights, and forget all that was computed with the old ones."""
+@dataclass(frozen=True, eq=False)
+class Request:
+    """`keep_cache` says that a later request may extend this one, so its keys and values are worth keeping."""
 
-    def generate(self, batch: Batch, sampling: Sampling) -> Batch:
-        """From `prompt_ids`, `group` and `seed` to `response_ids` and `rollout_log_probs`."""
+    id: int
+    prompt: np.ndarray
+    sampling: Sampling
+    seed: int
+    keep_cache: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Completion:
+    """For each token that was drawn: its id, its log-prob, and the version of the weights that drew it."""
+
+    id: int
+    tokens: np.ndarray
+    log_probs: np.ndarray
+    versions: np.ndarray
+    finish_reason: FinishReason
+
+
+class RolloutEngine(Protocol):
+    """Each request that is added comes back exactly once, from `step` or from `abort`.
+
+    engine.load_weights(actor.named_weights(), version=0)
+    engine.add([Request(7, prompt, Sampling(max_tokens=64), seed=1)])
+    while engine.unfinished:
+        completions += engine.step()
+    """
+
+    @property
+    def unfinished(self) -> int:
+        """The number of requests that have not come back yet."""
         ...
+
+    def add(self, requests: Sequence[Request]) -> None:
+        """Queue these behind the others. The engine may be asleep."""
+
+    def step(self) -> list[Completion]:
+        """Draw one token or a few for the requests that fit, and return those that ended."""
+        ...
+
+    def abort(self, ids: Iterable[int]) -> list[Completion]:
+        """End these with the tokens that they have. An id that has already come back is ignored."""
+        ...
+
+    def load_weights(self, weights: Weights, version: int) -> None:
+        """Wake up with these weights. Unfinished requests keep their tokens, but nothing that the old ones computed."""
 
     def sleep(self) -> None:
         """Give memory back until the next `load_weights`."""
 
 
-def responses(tokens: list[list[int]], log_probs: list[list[float]]) -> Batch:
-    return Batch(
-        {
-            "response_ids": Ragged.from_rows(tokens, np.int32),
-            "rollout_log_probs": Ragged.from_rows(log_probs, np.float32),
-        }
-    )
+def generate(engine: RolloutEngine, requests: Sequence[Request]) -> list[Completion]:
+    """Run these to their end on an engine that has no others. The result is in their order."""
+    engine.add(requests)
+    by_id: dict[int, Completion] = {}
+    while engine.unfinished:
+        by_id.update((completion.id, completion) for completion in engine.step())
+    return [by_id[request.id] for request in requests]
 
 
 class AccountedWeights:

@@ -2,17 +2,18 @@
 
 import os
 import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from verl_lite.batch import Batch
 from verl_lite.config.roles import PretrainedConfig, RolloutConfig
 from verl_lite.engine.loading import empty_model, load_model_config
 from verl_lite.engine.memory import GIB
 from verl_lite.progress import report_progress
-from verl_lite.rollout.interface import AccountedWeights, Sampling, Weights, responses
+from verl_lite.rollout.interface import AccountedWeights, Completion, Request, Weights
+from verl_lite.rollout.pending import Pending, accept
 
 DEFAULT_CPU_CACHE_GIB = 1
 
@@ -31,17 +32,56 @@ class VllmRollout:
         self._weight_names = [name for name, _ in model.named_parameters()]
         self._can_sleep = device.type == "cuda" and config.free_cache_engine
         self._repacks_head = device.type == "cpu" and getattr(model.config, "tie_word_embeddings", False)
-        self._asleep = False
+        self._asleep = self._has_weights = False
+        self._context, self._version = config.max_model_len or context, 0
+        self._unfinished: dict[int, Pending] = {}
+        self._waiting: list[Pending] = []
+        self._submitted: dict[int, str] = {}  # From a request's id to vLLM's name for it.
         threads = torch.get_num_threads()
-        arguments = _engine_arguments(source, config, device, context) | {"enable_sleep_mode": self._can_sleep}
+        arguments = _engine_arguments(source, config, device, self._context) | {"enable_sleep_mode": self._can_sleep}
         if device.type == "cuda":
             torch.cuda.empty_cache()
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             self._llm = LLM(**arguments | {"dtype": dtype} | config.engine_kwargs.vllm)
         torch.set_num_threads(threads)  # vLLM changes it on CPU.
+        self._engine = self._llm.llm_engine
         self.sleep()
 
-    def load_weights(self, weights: Weights) -> None:
+    @property
+    def unfinished(self) -> int:
+        return len(self._unfinished)
+
+    def add(self, requests: Sequence[Request]) -> None:
+        self._waiting += accept(requests, self._unfinished, self._context)
+
+    def step(self) -> list[Completion]:
+        """`LLM.generate` would give no sign of life until the end, so we step its engine ourselves."""
+        if not self._has_weights:
+            raise RuntimeError("The rollout is asleep: load_weights wakes it")
+        for pending in self._waiting:
+            prompt = {"prompt_token_ids": pending.context.tolist()}
+            name = self._engine.add_request(str(pending.request.id), prompt, _sampling_params(pending))
+            self._submitted[pending.request.id] = name
+        self._waiting, completions = [], []
+        for result in self._engine.step() if self._submitted else ():
+            if result.finished:
+                (output,), pending = result.outputs, self._unfinished.pop(int(result.request_id))
+                del self._submitted[pending.request.id]
+                self._extend(pending, output.token_ids, output.logprobs)
+                if output.finish_reason not in ("stop", "length"):
+                    raise RuntimeError(f"vLLM ended a request with the reason {output.finish_reason!r}")
+                completions.append(pending.completion(output.finish_reason))
+        report_progress()
+        return completions
+
+    def abort(self, ids: Iterable[int]) -> list[Completion]:
+        aborted = dict.fromkeys(one for one in ids if one in self._unfinished)
+        self._withdraw([one for one in aborted if one in self._submitted])
+        self._waiting = [pending for pending in self._waiting if pending.request.id not in aborted]
+        return [self._unfinished.pop(one).completion("abort") for one in aborted]
+
+    def load_weights(self, weights: Weights, version: int) -> None:
+        self._withdraw(list(self._submitted))
         if self._asleep:
             torch.cuda.empty_cache()  # vLLM maps its memory outside torch's allocator.
             self._llm.wake_up(tags=["weights"])
@@ -55,39 +95,51 @@ class VllmRollout:
             self._llm.wake_up(tags=["kv_cache"])
             self._asleep = False
         self._llm.reset_prefix_cache()
+        self._has_weights, self._version = True, version
 
     def sleep(self) -> None:
+        self._withdraw(list(self._submitted))
+        self._has_weights = False
         if self._can_sleep and not self._asleep:
             self._llm.sleep(level=2)
             self._asleep = True
 
-    def generate(self, batch: Batch, sampling: Sampling) -> Batch:
-        from vllm import SamplingParams
-        from vllm.sampling_params import RequestOutputKind
+    def _withdraw(self, ids: list[int]) -> None:
+        """Take these out of vLLM with the tokens that they have, and put them first in the queue."""
+        if not ids:
+            return
+        names = [self._submitted.pop(one) for one in ids]
+        for one, name in zip(ids, names, strict=True):
+            self._extend(self._unfinished[one], *_drawn_so_far(self._engine, name))
+        self._engine.abort_request(names, internal=True)
+        self._waiting[:0] = [self._unfinished[one] for one in ids]
 
-        # `LLM.generate` would give no sign of life until the end, so we step its engine ourselves.
-        engine = self._llm.llm_engine
-        for row in range(len(batch)):
-            parameters = SamplingParams(
-                max_tokens=sampling.max_tokens,
-                temperature=sampling.temperature,
-                top_k=sampling.top_k,
-                top_p=sampling.top_p,
-                seed=int(batch["seed"][row]),
-                stop_token_ids=list(sampling.stop_tokens),
-                ignore_eos=not sampling.stop_tokens,
-                logprobs=0,
-                detokenize=False,
-                output_kind=RequestOutputKind.FINAL_ONLY,
-            )
-            engine.add_request(str(row), {"prompt_token_ids": batch["prompt_ids"][row].tolist()}, parameters)
-        finished: dict[int, Any] = {}
-        while engine.has_unfinished_requests():
-            finished |= {int(output.request_id): output.outputs[0] for output in engine.step() if output.finished}
-            report_progress()
-        ordered = [finished[row] for row in range(len(batch))]
-        log_probs = [[top[token].logprob for token, top in zip(o.token_ids, o.logprobs, strict=True)] for o in ordered]
-        return responses([list(output.token_ids) for output in ordered], log_probs)
+    def _extend(self, pending: Pending, tokens: Sequence[int], tops: Sequence[Any]) -> None:
+        pending.extend(tokens, [top[token].logprob for token, top in zip(tokens, tops, strict=True)], self._version)
+
+
+def _sampling_params(pending: Pending) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    sampling = pending.request.sampling
+    return SamplingParams(
+        max_tokens=pending.remaining,
+        temperature=sampling.temperature,
+        top_k=sampling.top_k,
+        top_p=sampling.top_p,
+        seed=pending.request.seed ^ len(pending.tokens),  # A request that goes on must not repeat its first draws.
+        stop_token_ids=list(sampling.stop_tokens),
+        ignore_eos=not sampling.stop_tokens,
+        logprobs=0,
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def _drawn_so_far(engine: Any, name: str) -> tuple[Sequence[int], Sequence[Any]]:
+    """An in-process engine returns nothing for an aborted request, and streaming would cost Python for every token."""
+    state = engine.output_processor.request_states[name]
+    return state.detokenizer.output_token_ids, state.logprobs_processor.logprobs
 
 
 def _use_no_named_shared_memory() -> None:
@@ -111,7 +163,6 @@ def _repack_output_layer(model: Any) -> None:
 def _engine_arguments(
     source: PretrainedConfig, config: RolloutConfig, device: torch.device, context: int
 ) -> dict[str, Any]:
-    context = config.max_model_len or context
     cache_gib = config.kv_cache_gb or (DEFAULT_CPU_CACHE_GIB if device.type == "cpu" else None)
     return {
         "model": source.path,

@@ -10,17 +10,18 @@ from verl_lite.config.schema import Config
 from verl_lite.controller import RayWorkerGroup
 from verl_lite.engine.export import DESCRIPTION
 from verl_lite.errors import CheckpointError
-from verl_lite.preflight import Inputs
-from verl_lite.trainer.manifest import Manifest, flush_to_disk, newest_whole
-from verl_lite.trainer.run_folder import LATEST, RunFolder, checkpoints_in, json_safe, write_whole
+from verl_lite.preflight import Inputs, Preflight
+from verl_lite.run.manifest import Manifest, flush_to_disk, newest_whole
+from verl_lite.run.run_folder import LATEST, RunFolder, checkpoints_in, json_safe, write_whole
 from verl_lite.trainer.state import TrainState
 
 UNFINISHED = ".unfinished"
 
 
 class Checkpoints:
-    def __init__(self, config: Config, inputs: Inputs, folder: RunFolder) -> None:
-        self._config, self._inputs, self._folder = config, inputs, folder
+    def __init__(self, preflight: Preflight, folder: RunFolder) -> None:
+        config, inputs = preflight.config, preflight.inputs
+        self._config, self._inputs, self._chosen, self._folder = config, inputs, preflight.chosen, folder
         self._roles = ["actor", "critic"] if config.uses_critic else ["actor"]
         self._identity = _identity(config, inputs)
         self.last_saved: Path | None = None
@@ -55,7 +56,8 @@ class Checkpoints:
         self._inputs.tokenizer.save_pretrained(draft / "actor" / DESCRIPTION)
         workers["actor"].save_description(draft / "actor")
         base_model = self._config.actor_rollout_ref.model.path
-        Manifest(state.to_dict(), self._identity, base_model, json_safe(metrics)).write(draft)
+        saved = state.to_dict() | {"chosen": self._chosen}
+        Manifest(saved, self._identity, base_model, json_safe(metrics)).write(draft)
         draft.rename(final)
         flush_to_disk(run)
         self.last_saved = final

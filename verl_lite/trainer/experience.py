@@ -47,7 +47,7 @@ class Experience:
     ) -> tuple[Batch, Callable[[Batch], Batch]]:
         """A step's responses, and a function that waits for their scores and leaves out those that have none."""
         pending: list[Callable[[], dict[str, np.ndarray]]] = []
-        with self._rollout_awake(metrics):
+        with self._rollout_awake(step - 1, metrics):
             if self._config.algorithm.filter_groups.enable:
                 batch = self._sample_until_varied(step, sampler, metrics)
             else:
@@ -62,17 +62,18 @@ class Experience:
 
         return batch.with_columns(policy_version=np.full(len(batch), step - 1)), add_scores
 
-    def validate(self) -> Batch:
+    def validate(self, step: int) -> Batch:
         settings, metrics = self._config.actor_rollout_ref.rollout.val_kwargs, StepMetrics()
         rows = prompt_rows(list(self._inputs.val), settings.n, (self._config.trainer.seed, 0, 0))
-        with self._rollout_awake(metrics):
+        with self._rollout_awake(step, metrics):
             batch = self._generate(rows, settings, metrics)
         return _without_unscored(batch.with_columns(**self._scorer.start(batch, metrics, shaped=False)()), metrics)
 
     @contextmanager
-    def _rollout_awake(self, metrics: StepMetrics) -> Iterator[None]:
+    def _rollout_awake(self, version: int, metrics: StepMetrics) -> Iterator[None]:
+        """The version of the weights is the number of steps that have trained them."""
         with metrics.timed("update_weights"):
-            self._workers["rollout"].update_weights()
+            self._workers["rollout"].update_weights(version)
         yield
         with metrics.timed("update_weights"):
             self._workers["rollout"].sleep()
@@ -90,6 +91,8 @@ class Experience:
         generate = self._workers["rollout"].generate
         generated = metrics.measure("gen", generate, rows.select("group", "seed", "prompt_ids"), sampling)
         ids = generated["response_ids"]
+        metrics["perf/generated_tokens"] = metrics.get("perf/generated_tokens", 0) + len(ids.values)
+        metrics["perf/generated_tokens_per_second"] = metrics["perf/generated_tokens"] / metrics["timing_s/gen"]
         mask = ids.like(np.ones(len(ids.values), bool))
         return rows.with_columns(**generated.columns, loss_mask=mask)
 

@@ -6,7 +6,7 @@ from verl_lite.config.roles import PretrainedConfig
 from verl_lite.engine.export import ADAPTER_CONFIG, DESCRIPTION, export_model
 from verl_lite.engine.loading import silence_transformers
 from verl_lite.errors import CheckpointError
-from verl_lite.trainer.manifest import Manifest, newest_whole
+from verl_lite.run.manifest import Manifest, newest_whole
 
 
 def export_checkpoint(

@@ -11,7 +11,8 @@ OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocat
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 MEMORY_KEYS = {
     "actor.update": f"lower {ACTOR}.ppo_max_token_len_per_gpu or ppo_micro_batch_size_per_gpu; raise "
-    f"{ACTOR}.ulysses_sequence_parallel_size; set actor_rollout_ref.model.enable_gradient_checkpointing or lora_rank",
+    f"{ACTOR}.ulysses_sequence_parallel_size; set actor_rollout_ref.model.enable_gradient_checkpointing or lora_rank, "
+    f"or {ACTOR}.fsdp_config.keep_gathered=false",
     "actor.compute_log_prob": f"lower {ROLLOUT}.log_prob_max_token_len_per_gpu or log_prob_micro_batch_size_per_gpu",
     "ref.compute_log_prob": "lower actor_rollout_ref.ref.log_prob_max_token_len_per_gpu or "
     "log_prob_micro_batch_size_per_gpu",

@@ -4,12 +4,12 @@ from verl_lite.controller import RayWorkerGroup
 from verl_lite.errors import ConfigError, StoppedError
 from verl_lite.preflight import Preflight
 from verl_lite.reward.pool import RewardPool
+from verl_lite.run.run_folder import RunFolder
 from verl_lite.trainer.checkpoints import Checkpoints
 from verl_lite.trainer.experience import Experience
 from verl_lite.trainer.health import HealthCheck
 from verl_lite.trainer.metrics import StepMetrics, validation_metrics
 from verl_lite.trainer.recorder import Recorder
-from verl_lite.trainer.run_folder import RunFolder
 from verl_lite.trainer.state import TrainState
 from verl_lite.trainer.step import train_step
 from verl_lite.trainer.stopping import StopRequest
@@ -67,7 +67,7 @@ class TrainingLoop:
         return frequency > 0 and (self._state.step % frequency == 0 or is_finished(self._preflight, self._state))
 
     def _validate(self) -> dict[str, float]:
-        batch = self._experience.validate()
+        batch = self._experience.validate(self._state.step)
         self._recorder.responses(self._state.step, batch, "val")
         metrics = validation_metrics(batch, self._config.actor_rollout_ref.rollout.val_kwargs.n)
         if (wanted := self._config.trainer.best_checkpoint_metric) and wanted not in metrics:

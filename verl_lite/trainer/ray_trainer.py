@@ -15,11 +15,11 @@ from verl_lite.errors import ClusterError, Failure, RunFailedError, StoppedError
 from verl_lite.preflight import run_preflight
 from verl_lite.preflight.workers import check_loaded_models, check_visible_on_nodes
 from verl_lite.reward.pool import RewardPool
+from verl_lite.run.run_folder import RunFolder, write_whole
 from verl_lite.trainer.checkpoints import Checkpoints
 from verl_lite.trainer.health import add_memory_advice
 from verl_lite.trainer.loop import TrainingLoop, is_finished
 from verl_lite.trainer.recorder import Recorder
-from verl_lite.trainer.run_folder import RunFolder, write_whole
 from verl_lite.trainer.state import TrainState
 from verl_lite.trainer.stopping import StopRequest
 from verl_lite.workers.group import roles_of, start_workers
@@ -34,7 +34,7 @@ class RayPPOTrainer:
         self._preflight = run_preflight(config)
         self.config = self._preflight.config
         self._folder = RunFolder(Path(self.config.trainer.default_local_dir))
-        self._checkpoints = Checkpoints(self.config, self._preflight.inputs, self._folder)
+        self._checkpoints = Checkpoints(self._preflight, self._folder)
         self._stop = StopRequest()
 
     def fit(self) -> dict[str, float]:

@@ -6,9 +6,9 @@ from typing import Any
 from verl_lite.batch import Batch
 from verl_lite.batch.partition import rows_by_group
 from verl_lite.preflight import Preflight
+from verl_lite.run.run_folder import RunFolder, as_lines, write_whole
 from verl_lite.tracking.console import Console
 from verl_lite.tracking.loggers import Loggers
-from verl_lite.trainer.run_folder import RunFolder, as_lines, write_whole
 
 SAMPLES_KEPT = {"train": 2, "val": 4}
 

@@ -47,7 +47,7 @@ class Scorer:
         return wait
 
     def _request(self, batch: Batch, row: int) -> RewardRequest:
-        prompt, truncated = batch["prompt"][row], batch["response_ids"][row][-1] not in self._inputs.stop_tokens
+        prompt, truncated = batch["prompt"][row], batch["finish_reason"][row] != "stop"
         extra_info = {"truncated": truncated} | prompt.extra_info
         return RewardRequest(prompt.data_source, batch["output"][row], prompt.ground_truth, extra_info, prompt.origin)
 

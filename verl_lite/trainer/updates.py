@@ -43,13 +43,16 @@ class Updater:
         # As in verl, the actor's schedule starts with its first update.
         steps_done = step - max(self._config.trainer.critic_warmup, 1)
         lr, results = learning_rate(settings.optim, steps_done, self._total_steps), []
+        seconds_at_peak = 0.0
         columns = (*ACTOR_COLUMNS, "ref_log_probs") if settings.use_kl_loss else ACTOR_COLUMNS
         for mini in self._mini_batches(batch.select(*columns, "rollout_log_probs"), settings, step):
             useful = self._with_a_gradient(self._weighted(mini, settings), settings)
             result = self._update("actor", useful.select(*columns, *WEIGHTS), lr, metrics)
             results.append(update_metrics(result, useful) | {"skipped_responses": 1 - len(useful) / len(mini)})
+            seconds_at_peak += result.meta["seconds_at_peak"]
             if "log_probs" in result:
                 metrics.update(policy_metrics(result, useful))
+        metrics["perf/mfu/actor"] = seconds_at_peak / metrics["timing_s/update_actor"]
         metrics.average("actor", results, lr=lr, **({"kl_coef": settings.kl_loss_coef} if settings.use_kl_loss else {}))
 
     def _mini_batches(self, batch: Batch, settings: ActorConfig | CriticConfig, step: int) -> Iterator[Batch]:

@@ -14,8 +14,10 @@ from verl_lite.config.schema import Config
 from verl_lite.controller import Dispatch, register
 from verl_lite.engine.engine import Tensors
 from verl_lite.engine.export import DESCRIPTION, export_model
+from verl_lite.engine.flops import FlopCounter, peak_flops
 from verl_lite.engine.heads import PolicyHead
 from verl_lite.engine.loading import silence_transformers
+from verl_lite.engine.sharding import mean_over_ranks
 from verl_lite.workers.role import TrainedRole, phase, row_sums
 
 PolicyLoss = Callable[[PolicyInputs, ActorConfig], TokenLoss]
@@ -38,7 +40,10 @@ class Actor(TrainedRole):
             fsdp=self._settings.fsdp_config,
             optim=self._settings.optim,
             recompute=model.enable_gradient_checkpointing,
+            compile=self.is_on(self._settings.use_torch_compile, self._settings.fsdp_config.use_torch_compile),
+            sequence_parallel=self.passes["actor"].sequence_parallel,
         )
+        self._flops, self._peak_flops = FlopCounter(self.engine.head.model), peak_flops(self.device, self.dtype)
 
     @phase
     def compute_log_prob(self, batch: Batch) -> Batch:
@@ -47,11 +52,14 @@ class Actor(TrainedRole):
     @phase
     def update(self, batch: Batch, lr: float) -> Batch:
         """With no `old_log_probs`, this pass stands in for that one, and returns its log-probs and entropy too."""
-        stands_in = "old_log_probs" not in batch
-        entropy = "gradient" if self._settings.entropy_coeff else "value" if stands_in else "none"
-        return self.engine.train_step(
-            batch, self.passes["actor"], self._loss, lr, stands_in, temperature=self._temperature, entropy=entropy
+        is_first_pass = "old_log_probs" not in batch
+        entropy = "gradient" if self._settings.entropy_coeff else "value" if is_first_pass else "none"
+        plan = self.passes["actor"]
+        result = self.engine.train_step(
+            batch, plan, self._loss, lr, is_first_pass, temperature=self._temperature, entropy=entropy
         )
+        at_peak = self._flops.of_update(batch) / plan.sequence_parallel / self._peak_flops
+        return Batch(result.columns, result.meta | {"seconds_at_peak": mean_over_ranks(at_peak)})
 
     @register(Dispatch.RANK_ZERO, slow=True)
     def save_description(self, folder: Path) -> None:

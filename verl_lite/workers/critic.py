@@ -20,6 +20,8 @@ class Critic(TrainedRole):
             fsdp=critic.fsdp,
             optim=critic.optim,
             recompute=critic.model.enable_gradient_checkpointing,
+            compile=self.is_on(critic.use_torch_compile, critic.fsdp.use_torch_compile),
+            sequence_parallel=self.passes["critic"].sequence_parallel,
         )
 
     @phase

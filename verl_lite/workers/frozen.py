@@ -15,11 +15,17 @@ class Reference(ModelRole):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        model, fsdp = config.actor_rollout_ref.model, config.actor_rollout_ref.ref.fsdp_config
+        model, settings = config.actor_rollout_ref.model, config.actor_rollout_ref.ref
         if model.uses_lora:
             self.engine = WorkerDict.current()["actor"].engine
         else:
-            self.engine = self.build_engine(head=PolicyHead, source=model, fsdp=fsdp)
+            self.engine = self.build_engine(
+                head=PolicyHead,
+                source=model,
+                fsdp=settings.fsdp_config,
+                compile=self.is_on(settings.use_torch_compile, settings.fsdp_config.use_torch_compile),
+                sequence_parallel=self.passes["ref"].sequence_parallel,
+            )
 
     @phase
     def compute_log_prob(self, batch: Batch) -> Batch:

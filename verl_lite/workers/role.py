@@ -38,17 +38,26 @@ class Role:
     def __init__(self, config: Config) -> None:
         self.config, self.passes = config, make_plan(config).passes
         self.device, self.dtype = torch.device(config.trainer.device), DTYPES[config.trainer.precision]
+        self.use_triton = self.is_on(config.trainer.use_triton)
+
+    def is_on(self, *switches: bool | None) -> bool:
+        """For a fast path's keys: false in any of them wins, and with none set it is on for CUDA."""
+        return False not in switches and (True in switches or self.device.type == "cuda")
 
 
 class ModelRole(Role):
     engine: Engine
 
     def build_engine(self, **spec: Any) -> Engine:
-        return Engine(EngineSpec(device=self.device, dtype=self.dtype, seed=self.config.trainer.seed, **spec))
+        common: dict[str, Any] = {"device": self.device, "dtype": self.dtype, "use_triton": self.use_triton}
+        return Engine(EngineSpec(seed=self.config.trainer.seed, **common | spec))
 
     @register(Dispatch.RANK_ZERO)
-    def describe(self) -> dict[str, str | None]:
-        return {"kernel": self.engine.head.kernel.__name__, "why_not_packed": self.engine.why_not_packed}
+    def describe(self) -> dict[str, Any]:
+        engine = self.engine
+        used = {"fused log-probs": engine.head.fuses_logits, "compiled layers": engine.layers.compiled.enabled}
+        paths = [f"{engine.head.kernel.__name__} attention", *(name for name, on in used.items() if on)]
+        return {"paths": paths, "why_not_packed": engine.why_not_packed}
 
 
 class TrainedRole(ModelRole):

@@ -51,6 +51,7 @@ class Reply:
     value: Any = None
     raised: Raised | None = None
     collectives: CollectiveLog = NO_COLLECTIVES
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

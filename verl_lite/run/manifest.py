@@ -5,12 +5,14 @@ import logging
 import os
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from verl_lite.config.schema import TrainerConfig
 from verl_lite.errors import CheckpointError
-from verl_lite.trainer.run_folder import checkpoints_in
+from verl_lite.run.run_folder import checkpoints_in
 
 log = logging.getLogger("verl_lite")
 FORMAT_VERSION = 1
@@ -70,6 +72,18 @@ def newest_whole(run: Path) -> tuple[Path, Manifest] | None:
     if candidates:
         raise CheckpointError(f"No checkpoint in {run} is whole. To start again, set trainer.resume_mode=disable.")
     return None
+
+
+def saved_state(trainer: TrainerConfig) -> dict[str, Any]:
+    """The driver's state in the checkpoint that this run would resume from, before its checksums have been read."""
+    candidates = {
+        "auto": checkpoints_in(Path(trainer.default_local_dir)).values(),
+        "resume_path": [Path(trainer.resume_from_path or "")],
+    }
+    for path in candidates.get(trainer.resume_mode, ()):
+        with suppress(OSError, ValueError, KeyError, TypeError):  # The resume itself reports the damage.
+            return dict(json.loads((path / MANIFEST).read_text())["state"])
+    return {}
 
 
 def flush_to_disk(path: Path) -> None:

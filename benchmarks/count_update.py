@@ -1,0 +1,114 @@
+"""`count_update MODEL` prints the FLOPs and bytes of workload G's update as JSON. It runs on this code and on release 1.
+
+The real engine makes the update, in bf16 under FSDP on one rank, with no recomputation and the kernels that it would
+choose on CUDA. A hand-written kernel counts as moving each of its tensors once. A compiled layer counts as Inductor's
+scheduler says, though that schedules for a CPU here.
+"""
+
+import json
+import logging
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.attention.varlen
+from torch._inductor import compile_fx, metrics
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+from benchmarks.meter import Meter, size_of
+from benchmarks.workload import G
+from verl_lite.batch import Batch, Ragged
+from verl_lite.config.plan import PassPlan
+from verl_lite.config.roles import ModelConfig, OptimConfig
+from verl_lite.engine import heads, kernels, logits
+from verl_lite.engine.engine import Engine, EngineSpec
+
+PROMPT_TOKENS = 96
+# Four groups fill it, so all micro-batches have the size for which Inductor counts.
+BUDGET = 4 * (PROMPT_TOKENS + G.samples * G.new_tokens)
+meter = Meter()
+
+
+class LibraryAttention(torch.autograd.Function):
+    """It stands in for torch's varlen kernel, which only CUDA has."""
+
+    @staticmethod
+    def forward(ctx, *inputs):
+        ctx.save_for_backward(*inputs)
+        meter.add(size_of(inputs, inputs[0]), "Attention")
+        return torch.empty_like(inputs[0])
+
+    @staticmethod
+    def backward(ctx, gradient):
+        meter.add(2 * size_of(ctx.saved_tensors, gradient), "Attention")
+        return tuple(torch.empty_like(tensor) for tensor in ctx.saved_tensors)
+
+
+def count_instead_of_running(graph, inputs, **options):
+    metrics.reset()
+    compiled = compile_fx.compile_fx_inner(graph, inputs, **options)
+    fused_bytes = sum(4 * words for node, words in metrics.nodes_num_elem if not node.is_extern())
+    assert fused_bytes
+
+    def run(arguments):
+        meter.add(fused_bytes)
+        with meter.inside(fused=True):
+            return graph(*arguments)
+
+    compiled.current_callable = run
+    return compiled
+
+
+def use_the_cuda_paths(engine):
+    heads.LOGITS_IN_A_CHUNK["cpu"] = heads.LOGITS_IN_A_CHUNK["cuda"]
+    if not find_spec("verl_lite.engine.compiler"):
+        torch.nn.attention.varlen.varlen_attn = lambda *inputs, **_: LibraryAttention.apply(*inputs[:3])
+        engine.head.kernel = kernels.torch_varlen
+        return
+    import triton
+
+    from verl_lite.engine import compiler
+
+    triton.JITFunction.run = lambda _, *args, **kwargs: meter.add(size_of(args, kwargs))
+    torch._logging.set_logs(inductor_metrics=True)  # Inductor counts only while that log is on.
+    logging.getLogger("torch._inductor.compile_fx.__inductor_metrics").addFilter(lambda _: False)
+    torch.compiler.config.force_disable_caches = True
+    compiler.BACKEND = lambda graph, inputs: compile_fx.compile_fx(graph, inputs, count_instead_of_running)
+    with engine.layers.trial(engine.layers.compiled):
+        pass
+    engine.head.kernel, engine.head.fuses_logits, engine.layers.compiled.enabled = kernels.triton_flash, True, True
+
+
+def count_as(part, owner, *names):
+    for name in names:
+
+        def counted(*args, original=getattr(owner, name), **kwargs):
+            with meter.inside(part):
+                return original(*args, **kwargs)
+
+        setattr(owner, name, counted)
+
+
+def main(path):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    spec = EngineSpec(
+        heads.PolicyHead, ModelConfig(path=path), torch.device("cpu"), torch.bfloat16, optim=OptimConfig()
+    )
+    engine, rows = Engine(spec), G.prompts * G.samples
+    use_the_cuda_paths(engine)
+    count_as("Logits", logits._ChunkedSoftmax, "forward", "backward")
+    count_as("FSDP and AdamW", FSDPParamGroup, "unshard", "wait_for_unshard", "post_backward")
+    count_as("FSDP and AdamW", Engine, "_apply_gradients")
+    lengths = {"prompt_ids": PROMPT_TOKENS, "response_ids": G.new_tokens}
+    columns = {name: Ragged.from_rows(np.ones((rows, length)), np.int32) for name, length in lengths.items()}
+    batch, plan = Batch(columns | {"group": np.arange(rows) // G.samples}), PassPlan(max_tokens=BUDGET)
+    with meter, meter.inside("Layers"):
+        engine.train_step(batch, plan, lambda outputs, _: (outputs["log_probs"].sum(), {}), 0.0, entropy="value")
+    assert not hasattr(engine, "layers") or engine.layers.compiled.enabled
+    print(json.dumps({"flops": meter.flops, "bytes": meter.bytes}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,177 @@
+"""Flash attention over a packed row, in which the responses read their prompt's keys where they lie.
+
+The libraries' kernels know only separate sequences, and would need a copy of those keys for each response.
+Tensors are contiguous [tokens, heads, head size]. A program takes one query head and one block of a tile; the tiles
+and the positions are those of `engine.segments.Segments`.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from verl_lite.triton_kernels.common import (
+    LOWEST,
+    NO_WINDOW,
+    add_block,
+    block_length,
+    load_rows,
+    padded,
+    scaled_scores,
+    store_rows,
+)
+
+# One build then serves the trial at load and every layer.
+UNSPECIALIZED = ("heads", "group", "window", "tile_length")
+
+
+@triton.jit
+def _my_block(tiles: tl.tensor, tile_length: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The block's first token, its run's start and stop, its prefix's start and length, and the end of its readers."""
+    blocks = tile_length // BLOCK
+    tile = tiles + tl.program_id(0) // blocks * 6
+    first = tl.load(tile) + tl.program_id(0) % blocks * BLOCK
+    return first, tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4), tl.load(tile + 5)
+
+
+@triton.jit
+def _mask(scores: tl.tensor, distance: tl.tensor, window: tl.tensor) -> tl.tensor:
+    return tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+
+
+@triton.jit
+def _grad_scores(
+    scores: tl.tensor, weights: tl.tensor, centred: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr
+) -> tl.tensor:
+    """The gradient of the raw products. `centred` is the weights' gradient, less its weighted mean."""
+    grad = weights * centred * scale
+    if SOFTCAP > 0:
+        grad *= 1 - (scores / SOFTCAP) * (scores / SOFTCAP)
+    return grad
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def _forward(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, outputs: tl.tensor, log_sums: tl.tensor, tiles: tl.tensor,
+    scale: tl.tensor, window: tl.tensor, heads: tl.tensor, group: tl.tensor, tile_length: tl.tensor,
+    SOFTCAP: tl.constexpr, SIZE: tl.constexpr, PAD: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    first, start, stop, prefix_start, prefix_length, _ = _my_block(tiles, tile_length, BLOCK)
+    if first >= stop:
+        return
+    head, token, shift = tl.program_id(1), first + tl.arange(0, BLOCK), start - prefix_length
+    query = load_rows(queries, token * heads + head, token < stop, SIZE, PAD)
+    peak, total = tl.full([BLOCK], LOWEST, tl.float32), tl.zeros([BLOCK], tl.float32)
+    output = tl.zeros([BLOCK, PAD], tl.float32)
+    end = tl.minimum(first + BLOCK, stop) - shift
+    for at in range(tl.maximum(first - shift - window + 1, 0), end, BLOCK):
+        position = at + tl.arange(0, BLOCK)
+        rows = (position + tl.where(position < prefix_length, prefix_start, shift)) * (heads // group) + head // group
+        scores = scaled_scores(query, load_rows(keys, rows, position < end, SIZE, PAD), scale, SOFTCAP)
+        scores = _mask(scores, (token - shift)[:, None] - position[None, :], window)
+        peak, total, output = add_block(scores, load_rows(values, rows, position < end, SIZE, PAD), peak, total, output)
+    total = tl.where(token < stop, total, 1.0)
+    store_rows(outputs, token * heads + head, token < stop, output / total[:, None], SIZE)
+    tl.store(log_sums + token * heads + head, peak + tl.log(total), token < stop)
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def _backward_queries(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, outputs: tl.tensor, log_sums: tl.tensor,
+    grad_outputs: tl.tensor, means: tl.tensor, grad_queries: tl.tensor, tiles: tl.tensor,
+    scale: tl.tensor, window: tl.tensor, heads: tl.tensor, group: tl.tensor, tile_length: tl.tensor,
+    SOFTCAP: tl.constexpr, SIZE: tl.constexpr, PAD: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """It also writes `means`, each query's weighted mean of the weights' gradient, for `_backward_keys`."""
+    first, start, stop, prefix_start, prefix_length, _ = _my_block(tiles, tile_length, BLOCK)
+    if first >= stop:
+        return
+    head, token, shift = tl.program_id(1), first + tl.arange(0, BLOCK), start - prefix_length
+    mine, present = token * heads + head, token < stop
+    query, grad_output = load_rows(queries, mine, present, SIZE, PAD), load_rows(grad_outputs, mine, present, SIZE, PAD)
+    mean = tl.sum(grad_output.to(tl.float32) * load_rows(outputs, mine, present, SIZE, PAD).to(tl.float32), 1)
+    tl.store(means + mine, mean, present)
+    log_sum, grad_query = tl.load(log_sums + mine, present, 0.0), tl.zeros([BLOCK, PAD], tl.float32)
+    end = tl.minimum(first + BLOCK, stop) - shift
+    for at in range(tl.maximum(first - shift - window + 1, 0), end, BLOCK):
+        position = at + tl.arange(0, BLOCK)
+        rows = (position + tl.where(position < prefix_length, prefix_start, shift)) * (heads // group) + head // group
+        key, value = (
+            load_rows(keys, rows, position < end, SIZE, PAD),
+            load_rows(values, rows, position < end, SIZE, PAD),
+        )
+        scores = scaled_scores(query, key, scale, SOFTCAP)
+        weights = tl.exp(_mask(scores, (token - shift)[:, None] - position[None, :], window) - log_sum[:, None])
+        centred = tl.dot(grad_output, tl.trans(value), input_precision="ieee") - mean[:, None]
+        grad_scores = _grad_scores(scores, weights, centred, scale, SOFTCAP)
+        grad_query = tl.dot(grad_scores.to(key.dtype), key, grad_query, input_precision="ieee")
+    store_rows(grad_queries, mine, present, grad_query, SIZE)
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def _backward_keys(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, log_sums: tl.tensor, grad_outputs: tl.tensor,
+    means: tl.tensor, grad_keys: tl.tensor, grad_values: tl.tensor, positions: tl.tensor, tiles: tl.tensor,
+    scale: tl.tensor, window: tl.tensor, heads: tl.tensor, group: tl.tensor, tile_length: tl.tensor,
+    SOFTCAP: tl.constexpr, SIZE: tl.constexpr, PAD: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each query head writes its own share. A prompt's few blocks would otherwise keep the whole device waiting."""
+    first, start, stop, _, prefix_length, seen_until = _my_block(tiles, tile_length, BLOCK)
+    if first >= stop:
+        return
+    head, token = tl.program_id(1), first + tl.arange(0, BLOCK)
+    rows, present = token * (heads // group) + head // group, token < stop
+    key, value = load_rows(keys, rows, present, SIZE, PAD), load_rows(values, rows, present, SIZE, PAD)
+    grad_key, grad_value = tl.zeros([BLOCK, PAD], tl.float32), tl.zeros([BLOCK, PAD], tl.float32)
+    end = tl.where(seen_until > stop, seen_until, tl.minimum(stop, first + BLOCK + window))
+    for at in range(first, end, BLOCK):
+        reader = at + tl.arange(0, BLOCK)
+        theirs, reads = reader * heads + head, reader < end
+        query = load_rows(queries, theirs, reads, SIZE, PAD)
+        grad_output = load_rows(grad_outputs, theirs, reads, SIZE, PAD)
+        distance = tl.load(positions + reader, reads, -1)[None, :] - (token - start + prefix_length)[:, None]
+        scores = scaled_scores(key, query, scale, SOFTCAP)
+        weights = tl.exp(_mask(scores, distance, window) - tl.load(log_sums + theirs, reads, 0.0)[None, :])
+        grad_value = tl.dot(weights.to(value.dtype), grad_output, grad_value, input_precision="ieee")
+        centred = tl.dot(value, tl.trans(grad_output), input_precision="ieee")
+        centred -= tl.load(means + theirs, reads, 0.0)[None, :]
+        grad_scores = _grad_scores(scores, weights, centred, scale, SOFTCAP)
+        grad_key = tl.dot(grad_scores.to(key.dtype), query, grad_key, input_precision="ieee")
+    store_rows(grad_keys, token * heads + head, present, grad_key, SIZE)
+    store_rows(grad_values, token * heads + head, present, grad_value, SIZE)
+
+
+def forward(
+    query: Tensor, key: Tensor, value: Tensor, tiles: Tensor, tile_length: int,
+    scale: float, window: int | None, softcap: float | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The output, and the log-sum-exp of each query's scores."""
+    output, log_sum = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
+    grid, settings = _launch(query, key, tiles, tile_length, scale, window, softcap)
+    _forward[grid](query, key, value, output, log_sum, **settings)
+    return output, log_sum
+
+
+def backward(
+    grad_output: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_sum: Tensor, positions: Tensor,
+    tiles: Tensor, tile_length: int, scale: float, window: int | None, softcap: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    grad_query, grad_key, grad_value = (torch.empty_like(query) for _ in range(3))
+    means = torch.empty_like(log_sum)
+    grid, settings = _launch(query, key, tiles, tile_length, scale, window, softcap)
+    _backward_queries[grid](query, key, value, output, log_sum, grad_output, means, grad_query, **settings)
+    _backward_keys[grid](query, key, value, log_sum, grad_output, means, grad_key, grad_value, positions, **settings)
+    grad_key, grad_value = (shares.unflatten(1, (key.shape[1], -1)).sum(2) for shares in (grad_key, grad_value))
+    return grad_query, grad_key, grad_value
+
+
+def _launch(
+    query: Tensor, key: Tensor, tiles: Tensor, tile_length: int, scale: float, window: int | None, softcap: float | None
+) -> tuple[tuple[int, int], dict[str, Any]]:
+    (_, heads, size), block = query.shape, block_length(query)
+    settings = {"tiles": tiles, "tile_length": tile_length, "heads": heads, "group": heads // key.shape[1]}
+    options = {"scale": scale, "window": window or NO_WINDOW, "SOFTCAP": softcap or 0.0}
+    shape = {"SIZE": size, "PAD": padded(size), "BLOCK": block, "num_warps": 4, "num_stages": 2}
+    return (len(tiles) // 6 * (tile_length // block), heads), settings | options | shape
