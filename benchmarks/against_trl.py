@@ -57,7 +57,8 @@ def compare(name, rows, folder, arguments):
             except RunFailed as failure:
                 if trainer == OURS:
                     raise
-                print(f"{trainer} does not run here: {str(failure).strip().splitlines()[-1]}")
+                errors = [line for line in str(failure).splitlines() if "Error" in line]
+                print(f"{trainer} does not run here: {errors[-1] if errors else failure}")
                 del results[trainer]
 
     print_table(HEADER, [summarise(trainer, runs) for trainer, runs in results.items()])
@@ -99,7 +100,7 @@ def main():
         "--workloads", nargs="+", choices=WORKLOADS, default=["G"] if ON_GPU else ["W", "long", "sparse"]
     )
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=2, help="timed steps in each run")
+    parser.add_argument("--steps", type=int, default=8 if ON_GPU else 2, help="timed steps in each run")
     parser.add_argument("--baseline", metavar="COMMIT", help="also run this earlier commit")
     parser.add_argument("--no-trl", action="store_true")
     arguments = parser.parse_args()

@@ -1,4 +1,4 @@
-"""`count_update MODEL` prints the FLOPs and bytes of workload G's update as JSON. It runs on this code and on release 1.
+"""`count_update MODEL` prints the FLOPs and bytes of G's update as JSON. It runs on this code and on release 1.
 
 The real engine makes the update, in bf16 under FSDP on one rank, with no recomputation and the kernels that it would
 choose on CUDA. A hand-written kernel counts as moving each of its tensors once. A compiled layer counts as Inductor's
@@ -83,12 +83,7 @@ def use_the_cuda_paths(engine):
 
 def count_as(part, owner, *names):
     for name in names:
-
-        def counted(*args, original=getattr(owner, name), **kwargs):
-            with meter.inside(part):
-                return original(*args, **kwargs)
-
-        setattr(owner, name, counted)
+        setattr(owner, name, meter.inside(part)(getattr(owner, name)))
 
 
 def main(path):

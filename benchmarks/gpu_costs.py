@@ -33,9 +33,7 @@ def decoding(trees, folder):
     ours, earlier = results.values()
     # The earlier figure for 512 rows includes arithmetic that a GPU would do, so the one for 8 is the fair bound.
     share = (ours["many"] + ours["fixed"] / G.new_tokens) / earlier["few"]
-    print(
-        f"\nA step of 512 rows, with its share of their start and end, against the earlier one of 8: 1/{1 / share:.0f}"
-    )
+    print(f"\nA step of 512 rows, with its share of start and end, against the earlier one of 8: 1/{1 / share:.0f}")
 
 
 def update(trees, folder):

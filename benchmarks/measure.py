@@ -42,7 +42,8 @@ class RunFailed(SystemExit):
 def checkout(commit, folder):
     """That commit's package alone. A process that starts in the returned folder imports it in place of ours."""
     archive = subprocess.check_output(["git", "archive", commit, "verl_lite", "configs"], cwd=ROOT)
-    tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder / commit, filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder / commit, filter="data")
     return folder / commit
 
 

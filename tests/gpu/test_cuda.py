@@ -1,4 +1,4 @@
-"""The CUDA checks. `make test-gpu ARGS=-rP` also shows the step time."""
+"""Whole runs on CUDA. `make test-gpu` also runs tests/kernels there, and with `ARGS=-rP` shows the step time."""
 
 from importlib.util import find_spec
 
@@ -7,28 +7,34 @@ import torch
 import torch.distributed as dist
 
 from tests import plain
+from tests.kernels.devices import CUDA, ON_A_GPU
+from tests.rollout.engines import assert_as_expected, groups, rollout_on
 from tests.runs import ACTOR, MODEL, ROLLOUT, VARIED, relative_gap
 from tests.tiny import save_model
 from verl_lite.controller import RayWorkerGroup, register
-from verl_lite.engine import kernels
+from verl_lite.engine import flops, kernels
+from verl_lite.rollout.graphs import CudaGraphs
+from verl_lite.rollout.interface import Sampling, generate
+from verl_lite.rollout.trials import FastPaths
 
-GPUS = min(torch.cuda.device_count(), 2)
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="no CUDA device is visible")]
+pytestmark = [*ON_A_GPU, pytest.mark.usefixtures("two_gpus")]
 ONE_STEP = (*VARIED, "trainer.total_training_steps=1", "trainer.save_freq=1", f"{ACTOR}.optim.clip_grad=1e9")
+UNCOMPILED = (f"{ACTOR}.use_torch_compile=false", f"{ROLLOUT}.enforce_eager=true")
 
 
 @pytest.fixture
-def train_on_gpu(train):
-    return lambda *more, workers=1, **how: train(
-        "trainer.device=cuda", f"{ROLLOUT}.name=hf", *more, workers=workers, fresh=True, **how
-    )
+def train_on_gpu(train, caplog):
+    """A fast path that falls back would pass every other check."""
+    caplog.set_level("INFO")
+    yield lambda *more, **how: train("trainer.device=cuda", f"{ROLLOUT}.name=hf", *more, fresh=True, **how)
+    assert [record.message for record in caplog.get_records("call") if " is off" in record.message] == []
 
 
 @pytest.mark.parametrize("kernel", [kernels.torch_varlen, kernels.flash_attn])
-def test_a_fused_kernel_agrees_with_sdpa_on_shared_prompts_and_windows(kernel):
+def test_a_librarys_kernel_agrees_with_sdpa_on_shared_prompts_and_windows(kernel):
     if kernel is kernels.flash_attn and not find_spec("flash_attn"):
         pytest.skip("flash-attn is not installed")
-    assert kernels.gap_to_sdpa(kernel, torch.device("cuda"), torch.bfloat16, 64, None) < 0.03
+    assert kernels.gap_to_sdpa(kernel, CUDA, torch.bfloat16, 64, None) < 0.03
 
 
 def test_nccl():
@@ -39,21 +45,29 @@ def test_nccl():
             dist.all_reduce(value)
             return value.item()
 
-    with RayWorkerGroup({"role": Summer}, workers_per_node=GPUS, device="cuda") as group:
-        assert group["role"].total() == [GPUS] * GPUS
+    with RayWorkerGroup({"role": Summer}, workers_per_node=2, device="cuda") as group:
+        assert group["role"].total() == [2, 2]
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.05)])
-def test_the_gradient_is_the_plain_one(precision, tolerance, train_on_gpu, tiny):
-    ulysses = f"{ACTOR}.ulysses_sequence_parallel_size={GPUS}"
-    run = train_on_gpu(*ONE_STEP, f"trainer.precision={precision}", ulysses, workers=GPUS)
+@pytest.mark.parametrize(
+    ("workers", "tolerance", "settings"),
+    [
+        (2, 0.05, [f"{ACTOR}.ulysses_sequence_parallel_size=2", f"{ACTOR}.ppo_micro_batch_size_per_gpu=5"]),
+        (2, 1e-3, ["trainer.precision=fp32", f"{ACTOR}.fsdp_config.keep_gathered=false", *UNCOMPILED]),
+        (1, 0.05, [f"{MODEL}.enable_gradient_checkpointing=true", f"{ACTOR}.use_kl_loss=true", f"{ROLLOUT}.top_p=0.9"]),
+        (1, 0.05, ["trainer.use_triton=false"]),
+    ],
+)
+def test_the_gradient_is_the_plain_one(workers, tolerance, settings, train_on_gpu, tiny):
+    run = train_on_gpu(*ONE_STEP, *settings, workers=workers)
     expected = plain.policy_gradient(tiny.model, run.responses(), plain.grpo_advantages(run.responses()))
     assert relative_gap(run.first_gradient(), expected) < tolerance
+    assert run.metrics[0]["training/rollout_log_probs_diff_mean"] < tolerance
 
 
 def test_offload_frees_the_device_and_leaves_the_results(train_on_gpu, tmp_path):
     model = save_model(tmp_path, hidden_size=1024, intermediate_size=4096)
-    settings = [*VARIED, f"{MODEL}.path={model}", f"{ACTOR}.optim.lr=1e-6", "trainer.save_freq=2"]
+    settings = [*VARIED, *UNCOMPILED, f"{MODEL}.path={model}", f"{ACTOR}.optim.lr=1e-6", "trainer.save_freq=2"]
     resident = train_on_gpu(*settings)
     offloaded = train_on_gpu(*settings, f"{ACTOR}.fsdp_config={{param_offload: true, optimizer_offload: true}}")
     assert offloaded.metrics[1]["actor/grad_norm"] == pytest.approx(resident.metrics[1]["actor/grad_norm"], rel=0.02)
@@ -61,17 +75,40 @@ def test_offload_frees_the_device_and_leaves_the_results(train_on_gpu, tmp_path)
     assert offloaded.metrics[1]["perf/peak_memory_gb/gen"] < resident.metrics[1]["perf/peak_memory_gb/gen"] - 0.2
 
 
-def test_a_short_run_learns_and_resumes(train_on_gpu, tmp_path):
+def test_a_short_run_on_every_fast_path_learns_and_resumes(train_on_gpu, tmp_path, caplog):
     settings = ["data.train_batch_size=16", f"{ROLLOUT}.n=8", f"{ACTOR}.optim.lr=5e-4", "trainer.save_freq=50"]
     for steps in (50, 100):
         run = train_on_gpu(*settings, f"trainer.total_training_steps={steps}", "trainer.test_freq=50", folder=tmp_path)
+    assert "The actor runs with triton_flash attention, fused log-probs, compiled layers." in caplog.text
+    assert "The rollout runs with Triton attention, compiled layers, compiled sampling, CUDA graphs." in caplog.text
     seconds = sorted(line["timing_s/step"] for line in run.metrics)[50]
     print(f"Median step on {torch.cuda.get_device_name()}: {seconds * 1000:.0f} ms")
     assert run.metrics[-1]["val-core/copy/acc/mean@1"] >= 0.9
+    assert 0 < run.metrics[-1]["perf/mfu/actor"] < 1
+
+
+def test_after_a_capture_that_cuda_refuses_decoding_goes_on(tmp_path, caplog):
+    """Dynamic RoPE reads the longest position on the host."""
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
+    model, requests = save_model(tmp_path, rope_parameters=rope), groups(Sampling(5))
+    rollout = rollout_on(model, FastPaths(True, False, CudaGraphs()), CUDA)
+    assert rollout.fast_paths == ["Triton attention"] and "CUDA graph is off" in caplog.text
+    assert_as_expected(requests, generate(rollout, requests), [plain.load(model)])
+
+
+def test_a_model_that_cannot_be_packed(train_on_gpu, tmp_path):
+    model = save_model(tmp_path, "granite", logits_scaling=3.0, initializer_range=0.1)
+    run = train_on_gpu(*ONE_STEP, f"{MODEL}.path={model}")
+    assert run.metrics[0]["training/rollout_log_probs_diff_mean"] < 0.05
+
+
+def test_a_gpu_with_no_data_sheet_is_measured(monkeypatch):
+    monkeypatch.setattr(flops, "DATA_SHEETS", {})
+    assert 1e12 < flops.peak_flops.__wrapped__(CUDA, torch.bfloat16) < 1e16
 
 
 @pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")
 def test_vllm_sleeps_and_wakes_with_the_trained_weights(train_on_gpu):
-    settings = [f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.gpu_memory_utilization=0.2", f"{ROLLOUT}.enforce_eager=true"]
+    settings = [f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.gpu_memory_utilization=0.2", *UNCOMPILED]
     run = train_on_gpu(*VARIED, *settings, "trainer.total_training_steps=4")
     assert max(line["training/rollout_log_probs_diff_mean"] for line in run.metrics) < 0.05

@@ -34,10 +34,10 @@ FAMILIES = {
 
 
 @pytest.fixture
-def graphs(device, monkeypatch):
-    """On a CPU the graphs are traced, forward and backward, but no code is generated for them."""
+def graphs(monkeypatch):
+    """The graphs are traced, forward and backward. The whole runs are what has Inductor generate code."""
     torch.compiler.reset()
-    monkeypatch.setattr(compiler, "BACKEND", CompileCounterWithBackend("inductor" if device == CUDA else "aot_eager"))
+    monkeypatch.setattr(compiler, "BACKEND", CompileCounterWithBackend("aot_eager"))
     return compiler.BACKEND
 
 

@@ -1,4 +1,4 @@
-"""A fast path that raises, does not build or disagrees is dropped with one warning, and the results are the plain ones."""
+"""A fast path that raises, does not build or disagrees is dropped with one warning, and changes no result."""
 
 import sys
 import time

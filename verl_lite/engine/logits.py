@@ -88,13 +88,17 @@ class _ChunkedSoftmax(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, sums, *kept = ctx.saved_tensors
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        # An earlier micro-batch's gradient takes this one in place, which saves a copy of the largest weight.
+        earlier = weight.grad if weight.is_leaf else None
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and earlier is None else None
         grad_bias = torch.empty_like(bias) if bias is not None and bias.requires_grad else None
         for index, chunk in enumerate(_chunks(len(hidden), len(weight), ctx.options.chunk)):
             logits = kept[index] if index < len(kept) else _logits(hidden, weight, bias, chunk)
             grad_logits = _gradient(logits, targets, sums, gradients[0], gradients[1], chunk, ctx.options)
             grad_hidden += grad_logits @ weight[chunk]
-            if grad_weight is not None:
+            if earlier is not None:
+                earlier[chunk].addmm_(grad_logits.T, hidden)
+            elif grad_weight is not None:
                 torch.mm(grad_logits.T, hidden, out=grad_weight[chunk])
             if grad_bias is not None:
                 grad_bias[chunk] = grad_logits.sum(0)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from verl_lite.engine.attention import AttentionPlan
 from verl_lite.engine.fast_path import relative_gap
@@ -99,8 +100,10 @@ class TorchAttention:
         )
         scores = soft_cap(scores.float(), options.softcap).unflatten(0, (-1, kv_heads)).add_(self._mask(options.window))
         on_prompt, on_own = scores.flatten(0, 1).softmax(-1).to(query.dtype).split(self._spans, -1)
-        output = by_prompt(on_prompt, gather(cache.values, of_prompts)) + on_own @ gather(cache.values, of_rows)
-        return output.view(len(key), -1, output.shape[-1])
+        # A weighted bag of the pool's rows reads them in place.
+        bags = of_rows.repeat_interleave(query.shape[1], 0)
+        own = embedding_bag(bags, cache.values.flatten(0, 1), mode="sum", per_sample_weights=on_own.reshape(bags.shape))
+        return (by_prompt(on_prompt, gather(cache.values, of_prompts)).flatten(0, 1) + own).unflatten(0, (len(key), -1))
 
     def _mask(self, window: int | None) -> Tensor:
         """It is added to the scores, which is ten times as fast on a CPU as filling them in."""

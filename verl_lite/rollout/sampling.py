@@ -7,6 +7,8 @@ from torch.nn.functional import pad
 
 BLOCK = 128
 WHOLE_VOCABULARY = 1 << 30
+# On a CPU, the scores of more logits than this would not stay in the cache.
+CPU_CACHE_LOGITS = 1 << 18
 
 
 def candidates_for(top_k: np.ndarray, top_p: np.ndarray) -> int:
@@ -45,6 +47,10 @@ def _in_blocks(logits: Tensor) -> Tensor:
 
 def _summarise(blocks: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
     """Each block's highest logit, and the log-sum-exp of its scores."""
+    if blocks.is_cpu and not torch.compiler.is_compiling() and len(blocks) > 1 and blocks.numel() > CPU_CACHE_LOGITS:
+        halves = map(_summarise, blocks.chunk(2), divisor.chunk(2))
+        peaks, log_sums = map(torch.cat, zip(*halves, strict=True))
+        return peaks, log_sums
     peaks = blocks.amax(-1).float().clamp(min=-1e30)
     sums = (blocks.float() - peaks[..., None]).div_(divisor[..., None]).exp_().sum(-1)
     return peaks, sums.log() + peaks / divisor
