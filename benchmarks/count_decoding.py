@@ -58,7 +58,7 @@ def generator(path):
     rollout.decoder.capture = capture
     rollout.decoder.triton.enabled = rollout.decoder.graphs.enabled = True
     # On a GPU, the library's kernel takes all the prompts in one call.
-    rollout.decoder._prefill_kernel = lambda query, *_: query.clone()
+    rollout.decoder.prefill_kernel = lambda query, *_: query.clone()
     return lambda prompts, length: interface.generate(
         rollout, [interface.Request(row, prompt, interface.Sampling(length), row) for row, prompt in enumerate(prompts)]
     )

@@ -75,7 +75,9 @@ def use_the_cuda_paths(engine):
     torch._logging.set_logs(inductor_metrics=True)  # Inductor counts only while that log is on.
     logging.getLogger("torch._inductor.compile_fx.__inductor_metrics").addFilter(lambda _: False)
     torch.compiler.config.force_disable_caches = True
-    compiler.BACKEND = lambda graph, inputs: compile_fx.compile_fx(graph, inputs, count_instead_of_running)
+    compiler.BACKEND = lambda graph, inputs: compile_fx.compile_fx(
+        graph, inputs, count_instead_of_running, dict(compiler.INDUCTOR_OPTIONS)
+    )
     with engine.layers.trial(engine.layers.compiled):
         pass
     engine.head.kernel, engine.head.fuses_logits, engine.layers.compiled.enabled = kernels.triton_flash, True, True

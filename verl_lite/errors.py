@@ -41,7 +41,7 @@ class CheckpointError(RefusedError):
 
 @dataclass
 class Failure:
-    """The content of failure.json."""
+    """The content of failure.json. `stacks` has one for each rank that gave any, or the driver's under "driver"."""
 
     kind: FailureKind
     message: str
@@ -51,7 +51,7 @@ class Failure:
     method: str | None = None
     step: int | None = None
     signal: str | None = None
-    stacks: dict[int, str] = field(default_factory=dict)
+    stacks: dict[Any, str] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -105,8 +105,10 @@ def name_ranks(ranks: list[int]) -> str:
     return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(spans)}"
 
 
-def format_stacks(stacks: dict[int, str]) -> str:
+def format_stacks(stacks: dict[Any, str]) -> str:
     """Each distinct stack once, the rarest last because it is usually the culprit's."""
+    if "driver" in stacks:
+        return f"Stack of the driver:\n{stacks['driver']}\n"
     ranks_by_stack: dict[str, list[int]] = {}
     for rank, stack in stacks.items():
         ranks_by_stack.setdefault(stack, []).append(rank)

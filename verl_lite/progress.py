@@ -1,4 +1,4 @@
-"""A worker's sign of life. The watchdog fails a run in which no rank reports progress for too long."""
+"""A sign of life. The watchdog fails a run in which the driver, or every rank, reports none for too long."""
 
 import struct
 import threading
@@ -9,18 +9,27 @@ from mmap import mmap
 
 LONGEST_COMPILE_S = 900
 COUNTER = struct.Struct("q")
-_board: mmap | bytearray = bytearray(COUNTER.size)
+_boards: list[mmap] = []
 
 
 def report_progress() -> None:
     """Call this from any loop that may run for long without a collective."""
-    COUNTER.pack_into(_board, 0, COUNTER.unpack_from(_board)[0] + 1)
+    for board in _boards:
+        COUNTER.pack_into(board, 0, COUNTER.unpack_from(board)[0] + 1)
 
 
 def publish_to(board: mmap) -> None:
     """Count in the first bytes of shared memory, where another process reads them without our GIL."""
-    global _board
-    _board = board
+    _boards.append(board)
+
+
+@contextmanager
+def published_to(board: mmap) -> Iterator[None]:
+    publish_to(board)
+    try:
+        yield
+    finally:
+        _boards.remove(board)
 
 
 @contextmanager

@@ -4,13 +4,16 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from verl_lite.controller import Batch, Dispatch, register, report_progress
+from verl_lite.controller.watchdog import device
 
 
 def reduce(size=4):
@@ -69,6 +72,47 @@ class Faulty:
     def cross_groups(self):
         groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
         dist.all_reduce(torch.ones(1), group=groups[self.rank])
+
+    @register()
+    def in_another_thread(self, fault):
+        (thread := threading.Thread(target=self.work, args=(fault,))).start()
+        thread.join()
+
+    @register()
+    def in_the_background(self, seconds):
+        """Rank 1's thread joins the collective long after both calls have returned."""
+        group = dist.new_group()
+        self.summed = torch.ones(1)
+        self.thread = threading.Timer(seconds * self.rank, dist.all_reduce, [self.summed], {"group": group})
+        self.thread.start()
+        time.sleep(0.5)
+
+    @register()
+    def background_result(self):
+        self.thread.join()
+        return self.summed.item()
+
+    @register()
+    def in_backward(self, device="cpu"):
+        """Rank 1's backward pass leaves out a collective."""
+        leaf = torch.ones(4, device=device, requires_grad=True)
+        leaf.register_hook(lambda gradient: None if self.rank == 1 else dist.all_reduce(gradient))
+        (leaf * 2).sum().backward()
+        leaf.grad.sum().item()
+
+    @register()
+    def behind_its_host(self):
+        """Stand-in events say that rank 1's device never reached the collectives that its host has issued."""
+        device.mark_stream = lambda _: SimpleNamespace(query=lambda: self.rank == 0)
+        for _ in range(1 + 3 * self.rank):
+            dist.all_reduce(torch.ones(1), async_op=True)
+        time.sleep(600)
+
+    @register()
+    def settings(self, *variables):
+        subgroup = dist.new_group()._get_backend(torch.device("cpu"))
+        facts = {"timeout": subgroup.options._timeout, "backward threads": torch.autograd.is_multithreading_enabled()}
+        return facts | {name: os.environ.get(name) for name in variables}
 
     @register()
     def extra_broadcast(self):

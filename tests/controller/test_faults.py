@@ -3,9 +3,11 @@
 import os
 import signal
 import time
+from datetime import timedelta
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.controller.faulty import Faulty
@@ -67,6 +69,40 @@ def test_ranks_that_wait_in_different_groups():
     assert "waiting for rank 0" in failure.message and "waiting for rank 1" in failure.message
 
 
+@pytest.mark.parametrize("fault", ["skipped", "another size"])
+def test_collectives_from_another_thread_are_part_of_the_proofs(fault):
+    failure = failure_of(lambda group: group["role"].in_another_thread(fault))
+    assert failure.kind == "deadlock" and "all_reduce of 4 x float32" in failure.message
+
+
+def test_a_deadlock_in_backward_is_proven():
+    failure = failure_of(lambda group: group["role"].in_backward())
+    assert (failure.kind, failure.rank) == ("deadlock", 1) and "in <lambda>" in failure.stacks[0]
+
+
+def test_a_stall_is_blamed_on_the_device_that_is_behind_and_not_on_the_host_that_waits_for_it():
+    failure = failure_of(lambda group: group["role"].behind_its_host(), WatchdogConfig(stall_timeout_s=5))
+    assert (failure.kind, failure.rank) == ("stalled", 1)
+
+
+def test_what_a_worker_is_set_up_with(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "not-for-command-lines")
+    with RayWorkerGroup({"role": Faulty}, workers_per_node=2) as group:
+        settings = group["role"].settings("HF_TOKEN")[0]
+        worker = psutil.Process(group.describe_workers()[0]["pid"])
+        assert "not-for-command-lines" not in " ".join(worker.cmdline() + worker.parent().cmdline())
+    assert settings == {"timeout": timedelta(days=1), "backward threads": False, "HF_TOKEN": "not-for-command-lines"}
+
+
+def test_an_interface_that_does_not_exist_is_named_before_any_role_is_built():
+    with pytest.raises(WorkerError) as caught:
+        RayWorkerGroup({"role": Faulty}, workers_per_node=2, env={"GLOO_SOCKET_IFNAME": "absent0"})
+    failure = caught.value.failure
+    assert (failure.kind, failure.method) == ("raised", "connecting")
+    assert f"ranks 0, 1 on {failure.host} (127.0.0.1): GLOO_SOCKET_IFNAME=absent0" in failure.message
+    assert "it has lo (127.0.0.1" in failure.message
+
+
 def test_an_unpaired_collective_fails_the_call_although_every_rank_returned():
     failure = failure_of(lambda group: group["role"].extra_broadcast())
     assert (failure.kind, failure.rank) == ("deadlock", 1)
@@ -105,6 +141,8 @@ def test_healthy_work_is_dispatched_and_never_blamed():
         assert doubled["x"].tolist() == [0, 2, 4, 6, 8] and set(doubled["rank"]) == {0, 1}
         assert group["role"].double(Batch({"x": np.arange(1)}))["x"].tolist() == [0]
         assert group["role"].long_and_healthy(5) == [0, 1]
+        group["role"].in_the_background(2)
+        assert group["role"].background_result() == [2, 2]
         for seconds in np.random.default_rng(0).exponential(0.003, (200, 2)):
             assert group["role"].uneven(seconds) == [3, 3]
         with pytest.raises(AttributeError, match="no @register method 'missing'"):

@@ -89,3 +89,13 @@ def test_a_checkpoint_that_lacks_a_weight_is_not_filled_in_at_random(tmp_path):
     source = ModelConfig(path=str(tmp_path), override_config={"num_hidden_layers": 3})
     with pytest.raises(ValueError, match=r"lacks these weights.*layers\.2"):
         Engine(EngineSpec(heads.PolicyHead, source, CPU, torch.float32))
+
+
+def test_large_key_biases_in_bf16_do_not_count_against_packing(tmp_path):
+    """Qwen2.5's reach about 175."""
+    model = plain.load(save_model(tmp_path, "qwen2", initializer_range=0.1))
+    for layer in model.model.layers:
+        for projection, size in ((layer.self_attn.k_proj, 175), (layer.self_attn.q_proj, 60)):
+            projection.bias.data[15::16] = size
+    model.save_pretrained(tmp_path)
+    assert Engine(EngineSpec(heads.PolicyHead, ModelConfig(path=str(tmp_path)), CPU, torch.bfloat16)).head.packs

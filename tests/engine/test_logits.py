@@ -64,7 +64,8 @@ def test_a_rank_with_no_response_tokens_has_a_gradient_of_zero():
 
 def test_the_backward_pass_keeps_only_a_few_chunks():
     how = LogitOptions(1.0, "gradient", None, 2 * TOKENS)
-    saved = read_hidden_states(*output_layer(), torch.arange(TOKENS), how)["log_probs"].grad_fn.saved_tensors
+    log_probs = read_hidden_states(*output_layer(), torch.arange(TOKENS), how)["log_probs"]
+    saved = log_probs.grad_fn.saved_tensors
     assert [tensor.shape for tensor in saved[1:] if tensor.ndim == 2] == [(VOCABULARY, WIDTH), (TOKENS, 4)] + [
         (TOKENS, 2)
     ] * CHUNKS_KEPT

@@ -7,11 +7,13 @@ import torch
 import torch.distributed as dist
 
 from tests import plain
+from tests.controller.faulty import Faulty
 from tests.kernels.devices import CUDA, ON_A_GPU
 from tests.rollout.engines import assert_as_expected, groups, rollout_on
 from tests.runs import ACTOR, MODEL, ROLLOUT, VARIED, relative_gap
 from tests.tiny import save_model
-from verl_lite.controller import RayWorkerGroup, register
+from verl_lite import WorkerError
+from verl_lite.controller import RayWorkerGroup, WatchdogConfig, register
 from verl_lite.engine import flops, kernels
 from verl_lite.rollout.graphs import CudaGraphs
 from verl_lite.rollout.interface import Sampling, generate
@@ -19,6 +21,7 @@ from verl_lite.rollout.trials import FastPaths
 
 pytestmark = [*ON_A_GPU, pytest.mark.usefixtures("two_gpus")]
 ONE_STEP = (*VARIED, "trainer.total_training_steps=1", "trainer.save_freq=1", f"{ACTOR}.optim.clip_grad=1e9")
+WATCHDOG = WatchdogConfig(stall_timeout_s=20)
 UNCOMPILED = (f"{ACTOR}.use_torch_compile=false", f"{ROLLOUT}.enforce_eager=true")
 
 
@@ -47,6 +50,31 @@ def test_nccl():
 
     with RayWorkerGroup({"role": Summer}, workers_per_node=2, device="cuda") as group:
         assert group["role"].total() == [2, 2]
+
+
+class Lagging:
+    @register()
+    def run(self, cycles):
+        """Rank 1's device is busy while its host runs ahead. Rank 0's host waits after the first collective."""
+        value, rank = torch.ones(1, device="cuda"), dist.get_rank()
+        torch.cuda._sleep(cycles * rank)
+        for number in range(4):
+            dist.all_reduce(value)
+            if number == 3 or not rank:
+                value.item()
+
+
+def test_a_rank_whose_device_lags_is_blamed_only_when_that_device_hangs():
+    with RayWorkerGroup({"role": Lagging}, workers_per_node=2, device="cuda", watchdog=WATCHDOG) as group:
+        group["role"].run(10**10)
+        with pytest.raises(WorkerError, match=r"stalled.*rank 1"):
+            group["role"].run(10**11)
+
+
+def test_a_deadlock_in_backward_is_proven():
+    group = RayWorkerGroup({"role": Faulty}, workers_per_node=2, device="cuda", watchdog=WATCHDOG)
+    with group, pytest.raises(WorkerError, match=r"deadlock.*rank 1"):
+        group["role"].in_backward("cuda")
 
 
 @pytest.mark.parametrize(
@@ -80,14 +108,15 @@ def test_a_short_run_on_every_fast_path_learns_and_resumes(train_on_gpu, tmp_pat
     for steps in (50, 100):
         run = train_on_gpu(*settings, f"trainer.total_training_steps={steps}", "trainer.test_freq=50", folder=tmp_path)
     assert "The actor runs with triton_flash attention, fused log-probs, compiled layers." in caplog.text
-    assert "The rollout runs with Triton attention, compiled layers, compiled sampling, CUDA graphs." in caplog.text
+    assert " in prefill, Triton attention, compiled layers, compiled sampling, CUDA graphs." in caplog.text
+    assert "sdpa in prefill" not in caplog.text
     seconds = sorted(line["timing_s/step"] for line in run.metrics)[50]
     print(f"Median step on {torch.cuda.get_device_name()}: {seconds * 1000:.0f} ms")
     assert run.metrics[-1]["val-core/copy/acc/mean@1"] >= 0.9
     assert 0 < run.metrics[-1]["perf/mfu/actor"] < 1
 
 
-def test_after_a_capture_that_cuda_refuses_decoding_goes_on(tmp_path, caplog):
+def test_a_step_that_waits_for_the_device_is_not_captured(tmp_path, caplog):
     """Dynamic RoPE reads the longest position on the host."""
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
     model, requests = save_model(tmp_path, rope_parameters=rope), groups(Sampling(5))
@@ -111,4 +140,5 @@ def test_a_gpu_with_no_data_sheet_is_measured(monkeypatch):
 def test_vllm_sleeps_and_wakes_with_the_trained_weights(train_on_gpu):
     settings = [f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.gpu_memory_utilization=0.2", *UNCOMPILED]
     run = train_on_gpu(*VARIED, *settings, "trainer.total_training_steps=4")
+    assert run.metrics[-1]["perf/peak_memory_gb/update_actor"] < run.metrics[-1]["perf/peak_memory_gb/gen"] / 2
     assert max(line["training/rollout_log_probs_diff_mean"] for line in run.metrics) < 0.05

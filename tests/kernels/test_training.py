@@ -28,7 +28,7 @@ def test_the_triton_kernels(train, tiny, caplog):
     small = ["data.train_batch_size=1", f"{ROLLOUT}.n=2", f"{MODEL}.enable_gradient_checkpointing=false"]
     run = train(*ONE_STEP, *small, "trainer.use_triton=true", fresh=True)
     assert "The actor runs with triton_flash attention, fused log-probs." in caplog.text
-    assert "The rollout runs with Triton attention." in caplog.text
+    assert "The rollout runs with sdpa in prefill, Triton attention." in caplog.text
     assert run.responses() == train(*ONE_STEP, *small).responses()
     assert gap_to_plain(run, tiny) < 1e-4
 

@@ -83,6 +83,14 @@ def test_a_resume_keeps_the_choice_for_as_long_as_it_fits(on_gpus, tmp_path):
     assert on_gpus("0.5B", 1, 24).memory_gib <= 0.85 * 24
 
 
+def test_a_vllm_share_that_does_not_fit_beside_the_training_state_is_warned_of(on_gpus, monkeypatch, caplog):
+    monkeypatch.setattr("verl_lite.preflight.settle.find_spec", lambda _: True)
+    on_gpus("7B", 2, 80, f"{ACTOR}.fsdp_config.optimizer_offload=true")
+    assert "vLLM may not fit" not in caplog.text
+    assert on_gpus("7B", 2, 80).memory_gib > 80
+    assert "vLLM may not fit: the training state keeps an estimated 43 GiB of each 80 GiB GPU" in caplog.text
+
+
 def test_a_cpu_keeps_the_defaults_and_a_saved_config_leaves_nothing_open(tiny, tmp_path):
     passed = run_preflight(load_config(tiny.overrides(tmp_path)))
     assert passed.chosen == {} and passed.config.actor_rollout_ref.actor.ppo_max_token_len_per_gpu == 16384

@@ -1,11 +1,13 @@
 import logging
 import os
+import select
 import signal
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
+from socket import MSG_PEEK
 
 import psutil
 import pytest
@@ -335,6 +337,19 @@ def test_nothing_outlives_a_killed_driver(start_driver):
     driver, pids = start_driver(HOLDS_THE_GIL, 600)
     driver.kill()
     eventually(lambda: all(map(is_gone, pids)))
+
+
+def test_a_driver_that_ends_with_a_message_unread_leaves_no_traceback(make_pool, capfd):
+    pool = make_pool("def compute_score(): return 1")
+    scores(pool, "a")
+    (process,) = pool._processes
+    process.assign({9: ("mine", "a", "7", {})})
+    process.socket.sendall(process.outbox)
+    eventually(lambda: select.select([process.socket], [], [], 0)[0] and b"idle" in process.socket.recv(999, MSG_PEEK))
+    time.sleep(0.5)
+    process.socket.close()
+    eventually(lambda: is_gone(process.pid))
+    assert capfd.readouterr().err == ""
 
 
 def test_signals_to_the_job_and_a_suspension_leave_the_call_alone(start_driver, tmp_path):

@@ -5,6 +5,7 @@ import torch
 
 from tests import plain
 from verl_lite.config.roles import ModelConfig, RolloutConfig
+from verl_lite.engine.weights import state_of
 from verl_lite.rollout.hf import PLAIN, HfRollout
 from verl_lite.rollout.interface import Request
 
@@ -12,7 +13,7 @@ CPU = torch.device("cpu")
 
 
 def weights_of(model, device=CPU, dtype=torch.float32):
-    return [(name, weight.detach().to(device, dtype)) for name, weight in model.named_parameters()]
+    return [(name, weight.detach().to(device, dtype)) for name, weight in state_of(model).items()]
 
 
 def rollout_on(folder, fast_paths=PLAIN, device=CPU, dtype=torch.float32, context=64, **settings):

@@ -48,3 +48,10 @@ def test_logits_that_are_not_numbers_still_give_a_token_of_the_vocabulary():
     rows = [settings for settings, _ in CASES]
     tokens, _ = draw(torch.full((130,), torch.nan), torch.full((len(rows),), 0.5, dtype=torch.float64), rows)
     assert all(0 <= token < 130 for token in tokens)
+
+
+def test_top_p_over_many_blocks_keeps_the_likeliest_tokens_that_hold_it():
+    logits = torch.randn(1000, generator=torch.Generator().manual_seed(0))
+    ranked, tokens = logits.softmax(0).sort(descending=True)
+    drawn, _ = draw(logits, torch.arange(5000, dtype=torch.float64) / 5000, [(1.0, 0, 0.7)] * 5000)
+    assert set(drawn.tolist()) == set(tokens[ranked.cumsum(0) - ranked < 0.7].tolist())

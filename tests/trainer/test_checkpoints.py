@@ -10,8 +10,11 @@ from tests import plain
 from tests.planted import plant
 from tests.runs import ACTOR, MODEL, VARIED, Run, relative_gap
 from tests.tiny import save_model
-from verl_lite import CheckpointError, ClusterError, WorkerError
+from verl_lite import CheckpointError, ClusterError, RunFailedError, WorkerError
+from verl_lite.checksums import checksum_of
 from verl_lite.cli.main import main
+from verl_lite.run import drafts
+from verl_lite.run import manifest as manifests
 from verl_lite.run.run_folder import RunFolder
 
 PPO = (
@@ -90,6 +93,26 @@ def test_a_failed_save_leaves_the_one_kept_checkpoint_whole(fault, train, tmp_pa
     run = train(*settings, folder=tmp_path)
     assert checkpoints(run) == [3] and [line["step"] for line in run.metrics] == [1, 2, 3]
     assert (tmp_path / "latest_checkpointed_iteration.txt").read_text() == "3"
+
+
+def test_each_save_has_a_new_draft_and_the_driver_reads_no_shard(train, monkeypatch):
+    read = []
+    monkeypatch.setattr(manifests, "checksum_of", lambda path: read.append(path) or checksum_of(path))
+    drafted, check_shards = [], drafts.check_shards
+    monkeypatch.setattr(drafts, "check_shards", lambda *both: drafted.append(min(both[0])) or check_shards(*both))
+    run = train(*SAVING, f"{ACTOR}.checkpoint.save_contents=[hf_model]", workers=2)
+    assert {path.name for path in read} == {".metadata"} and len(set(drafted)) == 2
+    manifests.Manifest.read(run.folder / "global_step_2")
+
+
+@pytest.mark.parametrize(("on_disk", "written"), [(None, "9:0"), (4, "9:0"), (4, "4:0"), (9, None)])
+def test_a_shard_that_is_missing_short_or_from_no_rank_fails_the_save(on_disk, written, tmp_path, monkeypatch):
+    monkeypatch.setattr(drafts, "SHARED_FOLDER_WAIT_S", 0)
+    shard = tmp_path / "__1_0.distcp"
+    if on_disk:
+        shard.write_bytes(bytes(on_disk))
+    with pytest.raises(RunFailedError, match=r"not whole: .*__1_0\.distcp.*metadata needs 9"):
+        drafts.check_shards({shard: 9}, {shard: written} if written else {})
 
 
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(train, unbroken, tmp_path, caplog):

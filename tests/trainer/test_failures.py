@@ -37,7 +37,11 @@ def test_several_in_a_row_stop_the_run_and_no_bad_weight_is_saved(train, tmp_pat
 
 
 def test_a_rank_that_sleeps_in_compute_log_prob(train, tmp_path):
-    settings = [plant(tmp_path, "sleep", "forward", rank=1), f"{ACTOR}.ppo_epochs=2", "watchdog.stall_timeout_s=5"]
+    settings = [
+        plant(tmp_path, "sleep", "forward", call=2, rank=1),
+        f"{ACTOR}.ppo_epochs=2",
+        "watchdog.stall_timeout_s=5",
+    ]
     with pytest.raises(WorkerError):
         train(*settings, workers=2, folder=tmp_path, fresh=True)
     failure = Run(tmp_path).failure

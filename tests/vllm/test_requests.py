@@ -25,6 +25,10 @@ class Interrupted:
             max_num_seqs=8, tensor_model_parallel_size=2, kv_cache_gb=0.1, gpu_memory_utilization=0.1
         )
         rollout = VllmRollout(ModelConfig(path=str(folders[0])), config, CPU, torch.float32, 64)
+        from vllm import envs
+
+        passes = rollout._engine.vllm_config.compilation_config.pass_config
+        assert not (envs.VLLM_ALLREDUCE_USE_SYMM_MEM or envs.VLLM_ALLREDUCE_USE_FLASHINFER or passes.fuse_allreduce_rms)
         rollout.add(requests)
         rollout.load_weights(weights_of(plain.load(folders[0])), version=3)
         completions = [one for _ in range(3) for one in rollout.step()]

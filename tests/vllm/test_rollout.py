@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from tests.runs import ACTOR, MODEL, ROLLOUT, VARIED, Run
-from tests.tiny import EOS, save_model, save_rows
-from verl_lite import WorkerError
+from tests.tiny import EOS, save_model, save_moe_with_a_router_bias, save_rows
+from verl_lite import ModelError, WorkerError
 from verl_lite.cli.main import main
 
 pytestmark = pytest.mark.vllm
@@ -44,10 +44,42 @@ def test_rollout_and_trainer_agree_after_each_update(workers, tensor_parallel, t
     assert all(EOS not in response[:-1] and (response[-1] == EOS or len(response) == 6) for response in responses)
 
 
-def test_tied_embeddings_reach_the_output_layer(train_on_vllm, tmp_path):
-    model = save_model(tmp_path / "tied", tie_word_embeddings=True, vocab_size=4096)
-    run = train_on_vllm(f"{MODEL}.path={model}", f"{ACTOR}.entropy_coeff=0.1")
+def saving(*args, **kwargs):
+    return lambda folder: save_model(folder, *args, **kwargs)
+
+
+# How each model is made, a tensor for vLLM to skip, and one for it to load wrongly.
+MODELS = {
+    "tied": (saving(tie_word_embeddings=True, vocab_size=4096), "layers.1.mlp.down_proj", "layers.0.self_attn.v_proj"),
+    "mixtral": (saving("mixtral", num_local_experts=4), "block_sparse_moe.gate", "experts.2.w2"),
+    "router bias": (save_moe_with_a_router_bias, "e_score_correction_bias", "e_score_correction_bias"),
+    "transformers backend": (saving("smollm3"), "model.norm", "layers.1.mlp.up_proj"),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_kind_of_model_trains_and_saves(name, train_on_vllm, tmp_path):
+    exports = ["trainer.save_freq=4", f"{ACTOR}.checkpoint.save_contents=[hf_model]"]
+    run = train_on_vllm(f"{MODEL}.path={MODELS[name][0](tmp_path / 'model')}", f"{ACTOR}.entropy_coeff=0.1", *exports)
     assert [line[GAP] < 1e-3 for line in run.metrics] == [True] * 4
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_tensor_that_vllm_skips_or_loads_wrongly_stops_the_run(name, train_on_vllm, tmp_path, monkeypatch):
+    save, skipped, wrong = MODELS[name]
+    model = f"{MODEL}.path={save(tmp_path / 'model')}"
+    monkeypatch.setenv("VLLM_PLANTED", f"skip:{skipped}")
+    with pytest.raises(WorkerError, match=f"were not loaded.*{skipped.rpartition('.')[2]}"):
+        train_on_vllm(model, PLANTED)
+    monkeypatch.setenv("VLLM_PLANTED", f"wrong:{wrong}")
+    with pytest.raises(ModelError, match="vllm rollout does not compute what the trainer does"):
+        train_on_vllm(model, PLANTED)
+
+
+def test_a_prefix_cache_that_cannot_be_reset_stops_the_run(train_on_vllm, monkeypatch):
+    monkeypatch.setenv("VLLM_PLANTED", "stuck cache")
+    with pytest.raises(WorkerError, match="could not reset its prefix cache"):
+        train_on_vllm(PLANTED)
 
 
 def test_the_gap_shows_a_skipped_sync(train_on_vllm, monkeypatch):

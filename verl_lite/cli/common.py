@@ -6,11 +6,10 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 
-from tqdm import tqdm
-
 from verl_lite.config.loading import load_config
 from verl_lite.config.schema import Config
 from verl_lite.errors import RefusedError, StoppedError, VerlLiteError
+from verl_lite.streams import write_line
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,11 +46,15 @@ def exit_code_of(command: Callable[[], int | None]) -> int:
     finally:
         log.removeHandler(handler)
     sys.stdout.flush()
-    print(f"Refused: {error}" if isinstance(error, RefusedError) else f"\n{error}", file=sys.stderr, flush=True)
+    print(report_of(error), file=sys.stderr, flush=True)
     return error.exit_code
+
+
+def report_of(error: VerlLiteError) -> str:
+    return f"Refused: {error}" if isinstance(error, RefusedError) else f"\n{error}"
 
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), sys.stderr)
+        write_line(prefix + record.getMessage(), sys.stderr)

@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     export.add_argument("checkpoint", type=Path, help="a global_step_N folder, or a run folder for its newest")
     export.add_argument("--out", type=Path, required=True)
     export.add_argument("--adapter", action="store_true", help="for LoRA: the adapter alone, not the merged model")
-    export.add_argument("--base-model", help="for LoRA: where the base model is now, if it has moved")
+    export.add_argument("--base-model", help="where the base model is now, if it has moved and is needed")
     export.add_argument("--trust-remote-code", action="store_true", help="allow the model's own code to run")
     export.set_defaults(run=_export)
 

@@ -1,10 +1,15 @@
 """The command line of `python -m verl_lite.main_ppo`."""
 
 import argparse
+import os
+import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
 
-from verl_lite.cli.common import add_config_arguments, config_from, exit_code_of, parse
+from verl_lite.cli.common import add_config_arguments, config_from, exit_code_of, parse, report_of
 from verl_lite.config.loading import config_to_yaml
+from verl_lite.errors import RunFailedError
+from verl_lite.streams import forgive_lost_output
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -13,17 +18,37 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the config and stop")
     parser.add_argument("--resolve", action="store_true", help="as in Hydra; the printed config is always resolved")
     arguments = parse(parser, argv)
-    return exit_code_of(lambda: _train(arguments))
+    forgive_lost_output()
+    with ExitStack() as until_reported:
+        return exit_code_of(lambda: _train(arguments, until_reported))
 
 
-def _train(arguments: argparse.Namespace) -> None:
+def _train(arguments: argparse.Namespace, until_reported: ExitStack) -> None:
     config = config_from(arguments)
     if arguments.cfg:
         print(config_to_yaml(config), end="")
         return
 
     from verl_lite.controller import cluster
+    from verl_lite.controller.watchdog.driver import DriverWatch
     from verl_lite.trainer.ray_trainer import RayPPOTrainer
 
+    DriverWatch.may_exit = True
+    until_reported.callback(setattr, DriverWatch, "may_exit", False)
     with cluster.left_as_found():  # Whatever Ray still has to say comes before the cause of a failure.
-        RayPPOTrainer(config).fit()
+        try:
+            RayPPOTrainer(config).fit()
+        except RunFailedError as error:
+            # A lost head, or a stdout that nobody reads, can hold up both Ray's shutdown and the report.
+            deadline = threading.Timer(
+                1.5 if error.failure.kind in ("stalled", "node_lost") else 10, _exit_now, [error]
+            )
+            until_reported.callback(deadline.cancel)
+            deadline.start()
+            raise
+
+
+def _exit_now(error: RunFailedError) -> None:
+    (writer := threading.Thread(target=os.write, args=(2, f"{report_of(error)}\n".encode(errors="replace")))).start()
+    writer.join(0.2)
+    os._exit(error.exit_code)

@@ -185,6 +185,11 @@ class RolloutConfig(SamplingConfig, LogProbConfig):
     enable_chunked_prefill: bool = key(True, "vLLM: split long prompts over forward passes.")
     enable_prefix_caching: bool = key(True, "vLLM: compute a group's prompt once.")
     free_cache_engine: bool = key(True, "Free the engine's weights and cache while training runs.")
+    weight_sync_tolerance: Positive | None = key(
+        None,
+        "The largest mean gap between the rollout's and the trainer's log-probs at the start, as a share of their "
+        "spread. Null is 0.1 in bf16; in fp32 it is 0.01 on CUDA and 0.001 on CPU.",
+    )
     engine_kwargs: EngineKwargsConfig = EngineKwargsConfig()
     val_kwargs: ValSamplingConfig = ValSamplingConfig()
 

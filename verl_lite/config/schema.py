@@ -111,6 +111,26 @@ class WatchdogConfig(Section):
     cluster_timeout_s: Positive = key(60, "How long to wait for the cluster's nodes and devices.")
     max_nonfinite_updates: Count = key(3, "This many non-finite gradients in a row stop the run.")
 
+    def warning_time(self, limit: float) -> float:
+        """A longer limit warns later in proportion, and every limit warns before it fails."""
+        return limit * min(self.warn_after_s / self.stall_timeout_s, 0.9)
+
+
+class RuntimeEnvConfig(Section):
+    env_vars: dict[str, Any] = key({}, "Environment variables for the workers and the reward processes.")
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {name: str(value) for name, value in self.env_vars.items() if value is not None}
+
+
+class RayInitConfig(Section):
+    runtime_env: RuntimeEnvConfig = RuntimeEnvConfig()
+
+
+class RayConfig(Section):
+    ray_init: RayInitConfig = RayInitConfig()
+
 
 class TrainerConfig(Section):
     project_name: str = key("verl_examples", "Names the run, in its folder and in loggers.")
@@ -157,6 +177,11 @@ class Config(Section):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     trainer: TrainerConfig = TrainerConfig()
     watchdog: WatchdogConfig = WatchdogConfig()
+    ray_kwargs: RayConfig = RayConfig()
+
+    @property
+    def env_vars(self) -> dict[str, str]:
+        return self.ray_kwargs.ray_init.runtime_env.variables
 
     @property
     def uses_critic(self) -> bool:

@@ -36,6 +36,7 @@ RENAMED = {
     "critic.model.fsdp_config": "critic.fsdp",
     "critic.fsdp.ulysses_sequence_parallel_size": "critic.ulysses_sequence_parallel_size",
     "custom_reward_function": "reward.custom_reward_function",
+    "ray_init.runtime_env.env_vars": "ray_kwargs.ray_init.runtime_env.env_vars",
     "reward_manager": "reward.reward_manager",
     "{reward_model.,}sandbox_fusion": "reward.sandbox_fusion",
     "reward_model": REWARD_MODEL,
@@ -98,7 +99,7 @@ NO_EFFECT = {
         {ACTOR}.{{calculate_entropy,calculate_sum_pi_squared}} reward.reward_kwargs.overlong_buffer_cfg.log""",
     "Ray, timeouts (see watchdog.*) and verl's internals are managed here": f"""
         {{ray_kwargs.,}}ray_init.{{num_cpus,timeline_json_file,include_dashboard,runtime_env.py_executable}}
-        ray_kwargs.{{timeline_json_file,ray_init.runtime_env.env_vars.TRANSFER_QUEUE_ENABLE}} transfer_queue hydra
+        ray_kwargs.timeline_json_file transfer_queue hydra
         {{actor_rollout_ref,critic}}.nccl_timeout {TRAINED}.optim.total_training_steps
         trainer.{{ray_wait_register_center_timeout,use_legacy_worker_impl,use_v1}}""",
     "they tune a feature that is off": f"""
@@ -246,6 +247,6 @@ UNSUPPORTED = (
     Unsupported(
         "Setting up Ray from the config",
         "{ray_kwargs.,}ray_init",
-        advice="Export the variables, RAY_ADDRESS among them, before the launch.",
+        advice="To join a cluster, export RAY_ADDRESS. Only runtime_env.env_vars is honoured.",
     ),
 )

@@ -46,6 +46,8 @@ def current_name(key: str) -> str:
 
 def fate(key: str) -> str | Unsupported | None:
     """For a current name: why it has no effect, or the feature it belongs to. None for our keys and unknown ones."""
+    if key.startswith("ray_kwargs.") and in_schema(key):  # The rest of that section is in the tables.
+        return None
     if key.endswith("._target_") and not in_schema(key):
         return "they name verl's own classes"
     match = _longest_match(FATES, key)

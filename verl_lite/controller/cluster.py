@@ -4,9 +4,9 @@ import atexit
 import logging
 import os
 import secrets
-import shutil
 import signal
 import site
+import subprocess
 import sys
 import tempfile
 import threading
@@ -19,6 +19,7 @@ from typing import Any
 import ray
 from ray._private import auto_init_hook, ray_constants, utils, worker
 
+from verl_lite.controller import janitor
 from verl_lite.errors import ClusterError
 
 PRIVATE_RAY_ENV = {
@@ -35,9 +36,11 @@ PRIVATE_RAY_ENV = {
     "RAY_local_fs_monitor_interval_ms": "2000",
     "RAY_kill_idle_workers_interval_ms": "2000",
     # Other users of the machine can reach loopback. Ray would keep a token of its own in HOME, which we change.
+    "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
 }
-_private_home: str | None = None
+_connected_here = False
+_janitor: "subprocess.Popen[bytes] | None" = None  # It runs for as long as a private Ray does.
 
 
 def usable_cpus() -> int:
@@ -49,14 +52,16 @@ def usable_cpus() -> int:
 def joins_a_cluster() -> bool:
     """Whether workers will run on a Ray cluster that someone else started."""
     if ray.is_initialized():
-        return _private_home is None
+        return _janitor is None
     return os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
 
 
 def connect(nodes: int = 1) -> None:
     """Do nothing where Ray is already up. It stays up until `disconnect` or the end of the process."""
+    global _connected_here
     if ray.is_initialized():
         return
+    _connected_here = True
     # Or a late call, after a shutdown, would start another Ray with none of our settings.
     auto_init_hook.enable_auto_connect = False
     _mute_rays_guesses()
@@ -86,11 +91,21 @@ def left_as_found() -> Iterator[None]:
 
 
 def disconnect() -> None:
-    global _private_home
+    global _janitor, _connected_here
     ray.shutdown()
-    if _private_home is not None:
-        shutil.rmtree(_private_home, ignore_errors=True)
-        _private_home = None
+    _connected_here = False
+    if _janitor is not None:
+        _janitor.communicate(b"\n")
+        _janitor = None
+
+
+def forget_lost_ray() -> None:
+    """After a `node_lost`, so that `connect` starts afresh. Ray ends a process that stays with a dead head.
+
+    A Ray that the caller had started before is the caller's to end.
+    """
+    if _connected_here:
+        disconnect()
 
 
 def gpus_per_node() -> int:
@@ -100,12 +115,11 @@ def gpus_per_node() -> int:
 
 
 def private_worker_env() -> dict[str, str]:
-    """Workers of a private Ray get the driver's present environment, and keep their collectives on loopback."""
-    if _private_home is None:
+    """Workers of a private Ray get the driver's home and import path, and keep their collectives on loopback."""
+    if _janitor is None:
         return {}
     loopback = "lo" if Path("/sys/class/net/lo").exists() else "lo0"
-    inherited = {name: value for name, value in os.environ.items() if name.startswith(("HF_", "VLLM_", "TORCH"))}
-    return inherited | {
+    return {
         "HOME": str(Path.home()),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "GLOO_SOCKET_IFNAME": loopback,
@@ -127,14 +141,27 @@ def _mute_rays_guesses() -> None:
 
 
 def _start_private_ray() -> None:
-    global _private_home
+    global _janitor
     # Ray's head asks cloud metadata addresses where it runs unless this file is in its HOME.
-    _private_home = tempfile.mkdtemp(prefix="verl_lite-ray-")
-    Path(_private_home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    home = tempfile.mkdtemp(prefix="verl_lite-ray-")
+    Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    command = [sys.executable, "-I", "-S", janitor.__file__, home]
+    _janitor = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
     atexit.register(disconnect)
     ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported.
-    with _environment(PRIVATE_RAY_ENV | {"HOME": _private_home, "PYTHONUSERBASE": site.getuserbase()}):
+    own = {"HOME": home, janitor.MARK: home, "PYTHONUSERBASE": site.getuserbase()}
+    with _environment(PRIVATE_RAY_ENV | own), _deaf_to_slurms_sigterm():
         ray.init(address="local", num_cpus=usable_cpus(), include_dashboard=False, logging_level=logging.ERROR)
+
+
+@contextmanager
+def _deaf_to_slurms_sigterm() -> Iterator[None]:
+    """Slurm signals every process of a job, and the driver needs Ray to save. Ray's processes inherit this mask."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] if "SLURM_JOB_ID" in os.environ else [])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """Reserves the nodes of a worker group and gives each its ranks."""
 
 import ipaddress
+import socket
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,8 +35,14 @@ class Placement:
 
     def __init__(self, nodes: int, workers_per_node: int, device: str, timeout_s: float) -> None:
         bundle = {"CPU": TOKEN_CPU} | ({"GPU": workers_per_node} if device == "cuda" else {})
-        self._group = ray.util.placement_group([bundle] * nodes, strategy="STRICT_SPREAD")
-        if not self._group.wait(timeout_s):
+        host, _, port = ray.get_runtime_context().gcs_address.rpartition(":")
+        self._head = host.strip("[]"), int(port)
+        try:
+            self._group = ray.util.placement_group([bundle] * nodes, strategy="STRICT_SPREAD")
+            is_placed = self._group.wait(timeout_s)
+        except Exception as error:  # Ray raises plain Exceptions when its head or the driver's own node is gone.
+            raise ClusterError(f"Ray cannot reserve any node: {error}") from error
+        if not is_placed:
             self.release()
             raise ClusterError(_shortage(nodes, int(bundle.get("GPU", 0)), timeout_s))
         known = {node["NodeID"]: node for node in ray.nodes()}
@@ -54,9 +62,15 @@ class Placement:
             for position, (bundle_index, node_id) in enumerate(placed)
         ]
 
+    def head_answers(self) -> bool:
+        """It only connects. A call of Ray's to a head that has died would block, and end this process in a minute."""
+        with suppress(OSError), socket.create_connection(self._head, timeout=1):
+            return True
+        return False
+
     def release(self) -> None:
         """Ray would wait a minute for a head that has ended, as it has when a scheduler signals the whole job."""
-        if not ray.is_initialized():
+        if not (ray.is_initialized() and self.head_answers()):
             return
         removal = threading.Thread(target=ray.util.remove_placement_group, args=(self._group,), daemon=True)
         removal.start()

@@ -10,8 +10,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar
 
+import ray
 from ray import cloudpickle
 
+from verl_lite.controller import network
 from verl_lite.controller.dispatch import MethodSpec, registered_methods
 from verl_lite.controller.watchdog.board import Board
 from verl_lite.controller.watchdog.observations import Raised, Reply
@@ -26,7 +28,12 @@ class WorkerDict:
 
     _current: ClassVar["WorkerDict | None"] = None
 
-    def __init__(self, watch_dir: str) -> None:
+    def __init__(self, watch_dir: str, address: str, forwarded: dict[str, str]) -> None:
+        """The driver's variables come this way because Ray shows a runtime environment on command lines."""
+        network.adopt_variables(forwarded, address)
+        if gpus := ray.get_gpu_ids():  # Ray does this too, unless RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES is set.
+            os.environ["CUDA_VISIBLE_DEVICES"] = str(gpus[0])
+        self._address = address
         self.rank, self.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._recorder = CollectiveRecorder(Board(Path(watch_dir), self.rank))
         self._watch_dir = watch_dir
@@ -57,6 +64,14 @@ class WorkerDict:
             return Reply(None, Raised(time.time(), summary, trace), self._recorder.log(), self._warnings.take())
         return Reply(value, None, self._recorder.log(), self._warnings.take())
 
+    def prepare(self, device: str) -> network.Endpoint:
+        """The slow part of the start-up, so that the network's part can have a short limit."""
+        import torch
+
+        if device == "cuda":
+            torch.cuda.set_device(0)  # Each worker sees one GPU.
+        return network.endpoint(socket.gethostname(), self._address)
+
     def open_rendezvous(self, address: str) -> int:
         """torch's store would listen on every interface, so it is handed a socket bound to this one."""
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -68,8 +83,6 @@ class WorkerDict:
         import torch
         import torch.distributed as dist
 
-        if device == "cuda":
-            torch.cuda.set_device(0)  # Ray shows each worker one GPU.
         if rendezvous is None:
             store: dist.Store = dist.FileStore(f"{self._watch_dir}/rendezvous", self.world_size)
         else:
@@ -82,6 +95,12 @@ class WorkerDict:
         dist.init_process_group(
             backend, store=store, rank=self.rank, world_size=self.world_size, timeout=COLLECTIVE_TIMEOUT
         )
+        # A group that is made later with no timeout of its own, as FSDP's and Ulysses' are, takes these.
+        dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = COLLECTIVE_TIMEOUT
+        for place in dict.fromkeys(["cpu", device]):  # NCCL connects only at its first collective.
+            dist.all_reduce(total := torch.ones(1, device=place))
+            if total.item() != self.world_size:
+                raise RuntimeError(f"An all-reduce of ones on {place} gave {total.item()} for {self.world_size} ranks")
         self._recorder.install()
 
     def build(self, role: str, pickled_factory: bytes) -> dict[str, MethodSpec]:

@@ -12,7 +12,7 @@ import ray
 from ray import cloudpickle
 
 from verl_lite.config.schema import WatchdogConfig
-from verl_lite.controller import cluster
+from verl_lite.controller import cluster, network
 from verl_lite.controller.dispatch import Dispatch, MethodSpec, scatter
 from verl_lite.controller.placement import Node, Placement
 from verl_lite.controller.watchdog.monitor import Monitor
@@ -20,11 +20,13 @@ from verl_lite.controller.watchdog.observations import Raised, Reply
 from verl_lite.controller.watchdog.probe import NodeProbe, ProbeHandle
 from verl_lite.controller.worker_dict import WorkerDict
 from verl_lite.errors import RunFailedError
+from verl_lite.progress import report_progress
 
 log = logging.getLogger("verl_lite")
 Result = TypeVar("Result")
 WAIT_SLICE_S = 0.2
 START_UP = MethodSpec(Dispatch.BROADCAST, slow=True)
+CONNECTING = MethodSpec(Dispatch.BROADCAST, slow=False)
 
 
 class RayWorkerGroup:
@@ -64,7 +66,9 @@ class RayWorkerGroup:
                 for node, probe in zip(placement.nodes, self._probes, strict=True)
                 for rank in node.ranks
             ]
-            self._monitor = Monitor(self._probes, watchdog, lambda: self.step, self._kill_workers)
+            self._monitor = Monitor(
+                self._probes, watchdog, lambda: self.step, self._kill_workers, placement.head_answers
+            )
             cleanup.callback(self._monitor.close)
             self._form_process_group(placement.nodes, device)
             for name, factory in roles.items():
@@ -120,7 +124,9 @@ class RayWorkerGroup:
             noted.set()
 
         def wait() -> Result:
-            noted.wait()
+            while not noted.wait(WAIT_SLICE_S):
+                report_progress()  # That work has limits of its own.
+                self._monitor.raise_if_failed()
             self._monitor.raise_if_failed()
             return future.result()
 
@@ -138,20 +144,28 @@ class RayWorkerGroup:
             "WORLD_SIZE": str(self.world_size),
             "LOCAL_RANK": "0",
         }
+        forwarded = {name: value for name, value in network.forwarded_variables().items() if name not in variables}
         actor_class = ray.remote(WorkerDict).options(
             num_cpus=0,
             num_gpus=int(device == "cuda"),
             scheduling_strategy=node.strategy,
             runtime_env={"env_vars": variables, "py_executable": probe.ask(NodeProbe.launcher, rank)},
         )
-        return actor_class.remote(probe.folder)
+        return actor_class.remote(probe.folder, node.address, forwarded)
 
     def _form_process_group(self, nodes: list[Node], device: str) -> None:
+        endpoints = self._call(None, "prepare", START_UP, (device,), {}, "start-up")
         rendezvous, address = None, nodes[0].address
         if len(nodes) > 1:
             on_rank_zero = MethodSpec(Dispatch.RANK_ZERO, slow=True)
             rendezvous = address, self._call(None, "open_rendezvous", on_rank_zero, (address,), {}, "start-up")
-        self._call(None, "join_process_group", START_UP, (device, rendezvous), {}, "start-up")
+        try:
+            self._call(None, "join_process_group", CONNECTING, (device, rendezvous), {}, "connecting")
+        except RunFailedError as error:
+            if error.failure.kind in ("raised", "stalled"):
+                by_node = {node.ranks: endpoints[node.ranks[0]] for node in nodes}
+                error.failure.message += f"\n{network.explain_bad_network(by_node, device)}"
+            raise
 
     def _kill_workers(self) -> None:
         for actor in self._actors if ray.is_initialized() else ():
@@ -176,6 +190,7 @@ class RayWorkerGroup:
                     self._warn_once((reply := _fetch(ref)).warnings)
                     self._monitor.received(call, pending.pop(ref), reply)
                 self._monitor.raise_if_failed()
+                report_progress()  # The monitor watches the workers, and this shows that the driver is still waiting.
         return split.gather([call.replies[rank].value for rank in ranks])
 
     def _warn_once(self, messages: tuple[str, ...]) -> None:

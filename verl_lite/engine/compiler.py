@@ -12,6 +12,10 @@ from verl_lite.progress import compiling
 BACKEND: Any = "inductor"
 # All roles' layers share one cache: an entry for each model and kind of layer, with and without gradients.
 MOST_VARIANTS = 64
+INDUCTOR_OPTIONS: dict[str, Any] = {
+    "triton.mix_order_reduction": False,  # It holds for a range of sizes only, so a larger one would compile anew.
+    "emulate_precision_casts": True,  # The compiled layers then round where the plain ones do.
+}
 _meanwhile = ExitStack()
 
 
@@ -21,7 +25,8 @@ def compile_whole(function: Callable[..., Any]) -> Callable[..., Any]:
     if _started not in torch._dynamo.callback_handler.start_callbacks:
         torch._dynamo.on_compile_start(_started)
         torch._dynamo.on_compile_end(lambda _: _meanwhile.close())
-    return torch.compile(function, fullgraph=True, dynamic=False, backend=BACKEND)
+    options = INDUCTOR_OPTIONS if BACKEND == "inductor" else None
+    return torch.compile(function, fullgraph=True, dynamic=False, backend=BACKEND, options=options)
 
 
 def mark_dynamic(tensors: Iterable[Tensor], dimension: int) -> None:

@@ -75,7 +75,8 @@ class Engine:
         spec = self.spec
         torch.manual_seed(spec.seed)  # A value head or an adapter must start the same on every rank.
         config = load_model_config(spec.source, **spec.head.config_values)
-        model = open_model(spec.head.auto_class, spec.source, config, spec.head.new_weights)
+        with sharding.only_my_experts(spec.fsdp):
+            model = open_model(spec.head.auto_class, spec.source, config, spec.head.new_weights)
         model.requires_grad_(spec.optim is not None)
         if isinstance(spec.source, ModelConfig) and spec.source.uses_lora:
             self.adapter = lora.add_adapter(model, spec.source)
@@ -123,10 +124,16 @@ class Engine:
         with self._on_device(optimizer=False):
             yield from lora.merged_weights(self.head.model, self.spec.dtype)
 
-    def save(self, folder: Path) -> None:
+    def allocate_optimizer(self) -> None:
+        with self._on_device(optimizer=True):
+            pass
+
+    def save(self, folder: Path) -> dict[Path, str]:
+        """Returns the checksums of this rank's files."""
         assert self._optimizer is not None
         with self._on_device(optimizer=True):
-            state.save(self.trained, self._optimizer, folder)
+            checksums = state.save(self.trained, self._optimizer, folder)
+        return checksums
 
     def load(self, folder: Path) -> None:
         assert self._optimizer is not None

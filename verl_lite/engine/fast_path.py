@@ -40,11 +40,10 @@ class FastPath:
         """An error in the block drops the path, unless the plain one would fail after it too."""
         try:
             yield
-        except (dist.DistError, torch.OutOfMemoryError):
-            raise
         except Exception as error:
-            if isinstance(error, torch.AcceleratorError) and "captur" not in str(error):
-                error.add_note(f"{self.name} was running, and CUDA cannot recover from this. Try {self._switch}.")
+            if is_machine_fault(error):
+                if isinstance(error, torch.AcceleratorError):
+                    error.add_note(f"{self.name} was running, and CUDA cannot recover from this. Try {self._switch}.")
                 raise
             self._drop(f"{type(error).__name__}: " + " ".join(str(error).strip().splitlines()[:3])[:400])
 
@@ -52,6 +51,14 @@ class FastPath:
         if self.enabled:
             log.warning(f"{self.name} is off, so the run is slower ({self._switch} skips this trial). Cause: {cause}")
         self.enabled = False
+
+
+def is_machine_fault(error: Exception) -> bool:
+    """Whether the network, the device or its memory failed. No trial may take that for a verdict on what it tries."""
+    if isinstance(error, torch.AcceleratorError):
+        return "captur" not in str(error)  # A refused capture leaves the device usable.
+    # gloo's own errors are plain RuntimeErrors that name its source file.
+    return isinstance(error, dist.DistError | torch.OutOfMemoryError) or "/gloo/" in str(error)
 
 
 def relative_gap(ours: Sequence[Tensor], expected: Sequence[Tensor]) -> float:

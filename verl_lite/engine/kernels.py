@@ -3,7 +3,6 @@
 `triton_flash` and `cpu_flash` read a prompt's keys once for all its responses. They are one operator to torch.compile.
 """
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from verl_lite.engine import cpu_attention
-from verl_lite.engine.fast_path import FastPath, relative_gap
+from verl_lite.engine.fast_path import FastPath, is_machine_fault, relative_gap
 from verl_lite.engine.segments import TILE, Segments
 from verl_lite.engine.varlen import AttentionOptions, VarlenKernel, flash_attn, sdpa, torch_varlen
 
@@ -49,11 +48,16 @@ def choose_varlen_kernel(
 
 
 def _works(kernel: Kernel, *trial: Any) -> bool:
-    with contextlib.suppress(Exception):  # Not installed, or not built for this device, precision or head size.
+    try:
         return gap_to_sdpa(kernel, *trial) < LARGEST_GAP
-    return False
+    except Exception as error:  # It is not installed, or not built for this device, precision or head size.
+        if is_machine_fault(error):
+            raise
+        return False
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
 def gap_to_sdpa(
     kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int, softcap: float | None
 ) -> float:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from verl_lite.config.roles import ModelConfig
 from verl_lite.engine.sharding import gather_full
+from verl_lite.engine.weights import state_of
 
 ADAPTER = "default"
 
@@ -75,8 +76,10 @@ def as_one_product(layer: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:
 def merged_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """Whole tensors under the plain model's names, with any adapter added in."""
     adapted = {f"{name}.base_layer.weight": layer for name, layer in adapted_layers(model).items()}
-    for name, parameter in model.named_parameters():
-        if (layer := adapted.get(name)) is not None:
+    for name, parameter in state_of(model).items():
+        if not isinstance(parameter, nn.Parameter):
+            yield name, parameter  # A buffer is whole on every rank, and keeps its precision.
+        elif (layer := adapted.get(name)) is not None:
             down, up = (gather_full(side[ADAPTER].weight, torch.float32) for side in (layer.lora_A, layer.lora_B))
             change = up @ down * layer.scaling[ADAPTER]
             merged = gather_full(parameter, torch.float32) + (change.T if layer.fan_in_fan_out else change)

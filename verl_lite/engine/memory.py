@@ -7,6 +7,13 @@ import psutil
 import torch
 
 GIB = 1 << 30
+_unmapped_bytes = 0
+
+
+def leave_out(unmapped_bytes: int) -> None:
+    """torch counts this much as allocated, although it has been given back to the device."""
+    global _unmapped_bytes
+    _unmapped_bytes = unmapped_bytes
 
 
 def reset_peak(device: torch.device) -> None:
@@ -19,7 +26,7 @@ def reset_peak(device: torch.device) -> None:
 
 def peak_gib(device: torch.device) -> float:
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated() / GIB
+        return max(0, torch.cuda.max_memory_allocated() - _unmapped_bytes) / GIB
     with contextlib.suppress(OSError, IndexError):
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / GIB
     return psutil.Process().memory_info().rss / GIB

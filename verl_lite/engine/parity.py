@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from verl_lite.batch import Batch, Ragged
 from verl_lite.config.plan import PassPlan
 from verl_lite.engine.attention import ATTENTION_NAME, AttentionPlan
+from verl_lite.engine.fast_path import is_machine_fault
 from verl_lite.engine.heads import Head
 from verl_lite.engine.kernels import choose_kernel
 from verl_lite.engine.loading import head_size
@@ -34,7 +35,7 @@ def try_packing(head: Head, device: torch.device, dtype: torch.dtype, use_triton
     try:
         gap, windows = _gap_to_stock(head, device)
     except (TypeError, ValueError, NotImplementedError, AttributeError, RuntimeError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
+        if is_machine_fault(error):
             raise
         return f"its packed forward fails: {error}"
     if not largest_over_ranks(np.nan_to_num(gap, nan=np.inf)) < TOLERANCE[dtype]:
@@ -55,7 +56,9 @@ def _gap_to_stock(head: Head, device: torch.device) -> tuple[float, set[int | No
             "response_ids": Ragged.from_rows(tokens[1:], np.int32),
         }
     )
-    head.model.set_attn_implementation("eager")
+    # Eager attention rounds its scores, which in bf16 ruins a model with large key biases. SDPA has no soft cap.
+    exact = head.model._supports_sdpa and not getattr(head.model.config, "attn_logit_softcapping", None)
+    head.model.set_attn_implementation("sdpa" if exact else "eager")
     stock = torch.cat(
         [next(iter(head(head.prepare(batch.take([row]), PassPlan(), device)).values())) for row in (0, 1)]
     )

@@ -1,5 +1,8 @@
 """FSDP2 over a model's layers, and the few things we do with sharded tensors."""
 
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -60,6 +63,28 @@ def shard(
         root.set_reshard_after_backward(False)
     for buffer in root.buffers():
         buffer.data = buffer.data.to(device)
+
+
+@contextmanager
+def only_my_experts(fsdp: FsdpConfig) -> Iterator[None]:
+    """For a model that is loaded in the block, and then goes to `shard`.
+
+    transformers stacks a layer's experts in private memory, where other weights stay maps of the file. As each stack
+    is handed to its module, all but this rank's shard of it becomes pages that nothing has touched.
+    """
+    shards = fsdp.fsdp_size if 0 < fsdp.fsdp_size < world_size() else world_size()
+
+    def keep_my_rows(module: nn.Module, name: str, stack: Tensor | None) -> None:
+        if shards > 1 and stack is not None and stack.ndim > 2 and getattr(stack, "_is_hf_initialized", False):
+            rows = ceil_div(len(stack), shards)
+            mine = slice(start := dist.get_rank() % shards * rows, start + rows)
+            pages = mmap.mmap(-1, stack.nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            sparse = torch.frombuffer(pages, dtype=stack.dtype).view(stack.shape)
+            sparse[mine] = stack.data[mine]
+            stack.data = sparse
+
+    with nn.modules.module.register_module_parameter_registration_hook(keep_my_rows):
+        yield
 
 
 @cache

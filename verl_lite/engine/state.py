@@ -1,18 +1,39 @@
 """Trained weights and AdamW state in `torch.distributed.checkpoint` files, which load on any number of ranks."""
 
+import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
+from verl_lite.checksums import Checksum
+from verl_lite.progress import report_progress
+
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def save(weights: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer, folder: Path) -> None:
-    dcp.save(_state(weights, optimizer), checkpoint_id=folder)
+def save(weights: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer, folder: Path) -> dict[Path, str]:
+    """Returns the checksum of each shard file that this rank wrote, so that nobody has to read it again."""
+    writer: Any = dcp.FileSystemWriter(folder)
+    streams: dict[Path, _SummingStream] = {}
+
+    @contextmanager
+    def create_stream(path: Path, mode: str) -> Iterator[_SummingStream]:
+        with Path(path).open("wb") as file:
+            streams[Path(path)] = stream = _SummingStream(file)
+            try:
+                yield stream
+            except RuntimeError as error:  # torch.save turns the system's error into one about a file position.
+                raise stream.error or error from None
+
+    writer.fs.create_stream = create_stream
+    dcp.save(_state(weights, optimizer), storage_writer=writer)
+    return {path: str(stream.checksum) for path, stream in streams.items() if path.suffix == ".distcp"}
 
 
 def load(weights: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer, folder: Path) -> None:
@@ -26,12 +47,50 @@ def load_weights_alone(weights: dict[str, nn.Parameter], folder: Path) -> None:
         dcp.load({"model": _detached(weights)}, checkpoint_id=folder, no_dist=True)
 
 
+def shard_sizes(folder: Path) -> dict[Path, int]:
+    """Each file that the folder's `.metadata` refers to, and how long it must be."""
+    sizes: dict[Path, int] = {}
+    for place in dcp.FileSystemReader(folder).read_metadata().storage_data.values():
+        path = folder / place.relative_path
+        sizes[path] = max(sizes.get(path, 0), place.offset + place.length)
+    return sizes
+
+
 def allocate_moments(optimizer: torch.optim.Optimizer) -> None:
-    """AdamW would wait for its first step, and only the second update would show the real peak of memory."""
+    """AdamW would wait for its first step, by when the rollout has sized itself to memory that is not there."""
     for weight in optimizer.param_groups[0]["params"]:
         if not optimizer.state[weight]:
             moments = {name: torch.zeros_like(weight) for name in MOMENTS}
             optimizer.state[weight].update(moments, step=torch.zeros((), device=weight.device))
+
+
+class _SummingStream:
+    """A file that can only be appended to."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.checksum, self._file = Checksum(), file
+        self.error: OSError | None = None
+        self.tell, self.close = file.tell, file.close
+
+    def write(self, data: Any) -> int:
+        report_progress()
+        self.checksum.update(data)
+        return self._noting_errors(self._file.write, data)
+
+    def flush(self) -> None:
+        self._noting_errors(self._file.flush)
+
+    def fileno(self) -> int:
+        """It is asked for in order to fsync, which would miss what is still in the buffer."""
+        self.flush()
+        return self._file.fileno()
+
+    def _noting_errors(self, operation: Any, *arguments: Any) -> Any:
+        try:
+            return operation(*arguments)
+        except OSError as error:
+            self.error = OSError(error.errno, error.strerror, os.fspath(self._file.name))
+            raise self.error from None
 
 
 def _state(weights: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def check_inputs(config: Config) -> Inputs:
     runs_function = config.reward.counts_rule_reward or has_scorer(config.reward, sources)
     scorers = [reward_model.description] if reward_model else []
     if runs_function:
-        with closing(RewardPool(config.reward)) as pool:
+        with closing(RewardPool(config.reward, config.env_vars)) as pool:
             scorers.append(pool.check(sources) + ("" if config.reward.counts_rule_reward else ", for metrics only"))
         _check_ground_truths(config, [train, val])
     stops = () if config.actor_rollout_ref.rollout.ignore_eos else stop_tokens(actor, tokenizer)
@@ -76,7 +76,7 @@ def _check_extensions(config: Config) -> None:
                 import_module(library)
             elif library not in sys.modules and find_spec(library.partition(".")[0]) is None:
                 raise ModuleNotFoundError("no such module is on PYTHONPATH")
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise ConfigError(f"actor_rollout_ref.model.external_lib={library} does not import: {error!r}") from error
     for key, (name, table) in wanted.items():
         if name not in table:

@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from verl_lite.config.keys import is_set, value_of
-from verl_lite.config.plan import REF, REWARD_MODEL, ceil_div, make_plan, passes_in_use
+from verl_lite.config.plan import REF, REWARD_MODEL, ROLLOUT, ceil_div, make_plan, passes_in_use
 from verl_lite.config.roles import ACTOR, FsdpConfig
 from verl_lite.config.schema import Config
 from verl_lite.engine.heads import LOGITS_IN_A_CHUNK
@@ -61,6 +61,16 @@ def estimate_memory(config: Config, inputs: Inputs, present: int | None) -> floa
             f"and has {present / GIB:.0f}. Use more devices or actor_rollout_ref.model.lora_rank, lower "
             f"{ACTOR}.ppo_max_token_len_per_gpu or the micro-batch size, or set param_offload on the other roles."
         )
+    rollout = config.actor_rollout_ref.rollout
+    if present and rollout.name == "vllm" and config.trainer.device == "cuda" and rollout.free_cache_engine:
+        resident, share = _resident(config, inputs, 0), rollout.gpu_memory_utilization * present
+        needed = max(needed, resident + share)
+        if resident + share > present:
+            log.warning(
+                f"vLLM may not fit: the training state keeps an estimated {resident / GIB:.0f} GiB of each "
+                f"{present / GIB:.0f} GiB GPU, and vLLM asks for {share / GIB:.0f}. Lower {ROLLOUT}."
+                f"gpu_memory_utilization, or set {ACTOR}.fsdp_config.optimizer_offload and param_offload."
+            )
     return needed / GIB
 
 

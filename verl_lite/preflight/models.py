@@ -60,7 +60,7 @@ def inspect_model(source: PretrainedConfig, key: str) -> ModelFacts:
         parameters = sum(weight.numel() for weight in model.parameters())
         if isinstance(source, ModelConfig) and source.uses_lora:
             lora.add_adapter(model, source, weights=False)
-    except Exception as error:  # The hub client, transformers, peft and a model's own code share no base class.
+    except (Exception, SystemExit) as error:  # The hub, transformers, peft and a model's own code share no class.
         reason = str(error).strip().split("\nModel type should be")[0]
         raise ModelError(f"{key}={path} cannot be used: {reason}") from error
     if hasattr(config, "vision_config") or getattr(config, "quantization_config", None):

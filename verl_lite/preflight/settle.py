@@ -1,6 +1,9 @@
 """Replaces what a config leaves open with what this machine means by it."""
 
+import logging
 import os
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,6 +14,8 @@ from verl_lite.config.schema import Config
 from verl_lite.controller import cluster
 from verl_lite.errors import ClusterError, ConfigError
 
+log = logging.getLogger("verl_lite")
+TESTED_VLLM = "0.32.0"
 PATHS = (
     "data.train_files",
     "data.val_files",
@@ -55,14 +60,25 @@ def settle_hardware(config: Config) -> Config:
         )
     gpus = 0 if trainer.device == "cpu" else _visible_gpus(config)
     device = "cuda" if gpus else "cpu"
+    if rollout == "auto":
+        rollout = "vllm" if gpus and has_vllm else "hf"
+    if rollout == "vllm":
+        _warn_of_untested_vllm()
     return config.with_values(
         {
             "trainer.device": device,
             "trainer.n_gpus_per_node": trainer.n_gpus_per_node or gpus or 1,
             "trainer.precision": trainer.precision if trainer.precision != "auto" else "bf16" if gpus else "fp32",
-            "actor_rollout_ref.rollout.name": rollout if rollout != "auto" else "vllm" if gpus and has_vllm else "hf",
+            "actor_rollout_ref.rollout.name": rollout,
         }
     )
+
+
+def _warn_of_untested_vllm() -> None:
+    """Its loader and its cache change from release to release."""
+    with suppress(PackageNotFoundError):
+        if (installed := version("vllm")).partition("+")[0] != TESTED_VLLM:
+            log.warning(f"vLLM {installed} is installed, and verl_lite is tested only with {TESTED_VLLM}.")
 
 
 def _visible_gpus(config: Config) -> int:

@@ -5,13 +5,15 @@ import os
 import tempfile
 
 from verl_lite.config.keys import value_of
-from verl_lite.config.plan import make_plan, passes_in_use
+from verl_lite.config.plan import ROLLOUT, make_plan, passes_in_use
 from verl_lite.config.schema import Config
 from verl_lite.controller import RayWorkerGroup
-from verl_lite.errors import ClusterError, ModelError
+from verl_lite.errors import ClusterError, ModelError, name_ranks
 from verl_lite.preflight.settle import FOLDERS_OR_HUB_NAMES
 
 log = logging.getLogger("verl_lite")
+# A GPU's attention kernels may round fp32 to TF32.
+SYNC_TOLERANCE = {("fp32", "cpu"): 1e-3, ("fp32", "cuda"): 0.01, ("bf16", "cpu"): 0.1, ("bf16", "cuda"): 0.1}
 
 
 def check_visible_on_nodes(config: Config, workers: RayWorkerGroup) -> None:
@@ -43,3 +45,19 @@ def check_loaded_models(config: Config, workers: RayWorkerGroup) -> None:
         log.warning(problem)
     if paths := workers["rollout"].describe():
         log.info(f"The rollout runs with {', '.join(paths)}.")
+
+
+def check_weight_sync(config: Config, workers: RayWorkerGroup) -> None:
+    """Names alone do not show that each tensor reached its place, so the two sides' results are compared."""
+    rollout, trainer = config.actor_rollout_ref.rollout, config.trainer
+    limit = rollout.weight_sync_tolerance or SYNC_TOLERANCE[trainer.precision, trainer.device]
+    gaps = {rank: gap for rank, gap in enumerate(workers["rollout"].gap_to_actor()) if not gap <= limit}
+    if gaps:
+        other_engine = f"Try {ROLLOUT}.name=hf. " if rollout.name == "vllm" else ""
+        raise ModelError(
+            f"The {rollout.name} rollout does not compute what the trainer does. With the same weights, its log-probs "
+            f"on {name_ranks(list(gaps))} are off by {max(gaps.values()):.2g} of their spread, where "
+            f"{trainer.precision} explains {limit:g}. It has loaded a tensor wrongly, or runs the model in another way."
+            f"\n{other_engine}If the difference is intended, as with a quantized rollout, "
+            f"raise {ROLLOUT}.weight_sync_tolerance."
+        )

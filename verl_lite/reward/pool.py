@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -62,8 +62,8 @@ def has_scorer(config: RewardConfig, data_sources: Iterable[str]) -> bool:
 class RewardPool:
     """Processes start when they are first needed and stay until `close`."""
 
-    def __init__(self, config: RewardConfig) -> None:
-        self._config = config
+    def __init__(self, config: RewardConfig, env: Mapping[str, str] | None = None) -> None:
+        self._config, self._env = config, {**os.environ, **env} if env else None
         self._spec = _function_spec(config)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._size = min(config.num_workers, cores)
@@ -131,7 +131,7 @@ class RewardPool:
 
     def _hand_out(self, job: _Job) -> None:
         while len(self._processes) < max(1, min(self._size, len(job.calls) - len(job.results))):
-            self._processes.append(RewardProcess(self._spec))
+            self._processes.append(RewardProcess(self._spec, self._env))
         for process in self._processes:
             # Shares shrink as the queue does: few round trips, and the processes still finish together.
             share = min(process.room, len(job.queue), 1 + len(job.queue) // (4 * self._size))

@@ -23,7 +23,7 @@ MAX_OVERLAP = 128
 
 
 class RewardProcess:
-    def __init__(self, spec: FunctionSpec) -> None:
+    def __init__(self, spec: FunctionSpec, env: dict[str, str] | None) -> None:
         self.ready = False
         self.unusable: str | None = None
         self.import_seconds = 0.0
@@ -45,7 +45,7 @@ class RewardProcess:
             command = [sys.executable, "-u", "-c", PROGRAM, *map(str, [*descriptors, *sys.path, PACKAGE_ROOT])]
             # Its own session hides it from the terminal's signals, and lets one kill reach its children.
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=descriptors, start_new_session=True
+                command, stdin=subprocess.DEVNULL, pass_fds=descriptors, start_new_session=True, env=env
             )
         self.pid = self._process.pid
 

@@ -21,6 +21,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from verl_lite.reward.function import FunctionSpec, UnusableFunctionError, load_function, read_batch_result, read_result
+from verl_lite.streams import forgive_lost_output
 
 HEADER_BYTES = 8
 STACK_SIGNAL = signal.SIGUSR2
@@ -59,7 +60,10 @@ class Channel:
     def _read(self, size: int) -> bytearray:
         data = bytearray()
         while len(data) < size:
-            part = os.read(self.descriptor, min(size - len(data), 1 << 20))
+            try:
+                part = os.read(self.descriptor, min(size - len(data), 1 << 20))
+            except ConnectionError:  # A driver that ends before it has read our last message resets the socket.
+                part = b""
             if not part:
                 _end_process_group()
             data += part
@@ -137,6 +141,7 @@ def main() -> None:
     for descriptor in (channel_fd, lifeline_fd, stacks_fd):
         os.set_inheritable(descriptor, False)
     _live_as_long_as_driver(lifeline_fd)
+    forgive_lost_output()
     faulthandler.enable(stacks_fd, all_threads=False)
     faulthandler.register(STACK_SIGNAL, stacks_fd, all_threads=False)
     channel = Channel(channel_fd)

@@ -11,9 +11,10 @@ from verl_lite.config.roles import PretrainedConfig, RolloutConfig
 from verl_lite.engine.attention import ATTENTION_NAME
 from verl_lite.engine.loading import empty_model, load_model_config
 from verl_lite.engine.memory import GIB, free_and_total_bytes
+from verl_lite.engine.weights import Weights, state_of
 from verl_lite.rollout import cpu_linear
 from verl_lite.rollout.decoders import StockDecoder
-from verl_lite.rollout.interface import AccountedWeights, Completion, Request, Weights, generate
+from verl_lite.rollout.interface import AccountedWeights, Completion, Request, generate
 from verl_lite.rollout.pooled_decoder import PooledDecoder
 from verl_lite.rollout.scheduler import Scheduler
 from verl_lite.rollout.trials import FastPaths, try_fast_paths
@@ -101,14 +102,14 @@ class HfRollout:
         return isinstance(self.decoder, PooledDecoder) and self.decoder.graphs.enabled
 
     def _set_weights(self, weights: Weights, in_place: bool) -> None:
-        parameters = dict(self._model.named_parameters())
-        stream = AccountedWeights(weights, parameters)
+        state = state_of(self._model)
+        stream = AccountedWeights(weights, state)
         for name, tensor in stream:
             if in_place:
-                parameters[name].copy_(tensor)
+                state[name].copy_(tensor)
             else:
                 # A tensor that will be written in place must not be the actor's own.
-                parameters[name].data = tensor.clone() if self._may_capture else tensor
+                state[name].data = tensor.clone() if self._may_capture else tensor
         stream.check_complete()
         if not self._may_capture:
             cpu_linear.prepack(self._model)

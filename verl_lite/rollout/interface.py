@@ -7,9 +7,9 @@ from typing import Literal, Protocol
 import numpy as np
 from torch import Tensor
 
+from verl_lite.engine.weights import Weights
 from verl_lite.progress import report_progress
 
-Weights = Iterable[tuple[str, Tensor]]
 FinishReason = Literal["stop", "length", "abort"]
 
 

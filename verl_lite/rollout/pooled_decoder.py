@@ -50,7 +50,7 @@ class PooledDecoder:
         self.graphs = FastPath("Capturing the decode step as a CUDA graph", False, EAGER)
         self.capture: Capture | None = None
         self.softcap = getattr(model.config, "attn_logit_softcapping", None)
-        self._prefill_kernel = choose_varlen_kernel(device, dtype, head_size(model.config), self.softcap)
+        self.prefill_kernel = choose_varlen_kernel(device, dtype, head_size(model.config), self.softcap)
         self._compiled_sample: Any = None
         self._captured: dict[tuple[int, ...], tuple[DecodeState, Step]] = {}
 
@@ -75,7 +75,7 @@ class PooledDecoder:
             self.model.base_model(
                 input_ids=to_device(tokens, self.device)[None],
                 position_ids=to_device(positions, self.device)[None],
-                attention_plan=PrefillAttention(new, self._prefill_kernel, self.device),
+                attention_plan=PrefillAttention(new, self.prefill_kernel, self.device),
                 use_cache=False,
             )
 

@@ -70,6 +70,13 @@ def _keep_likeliest(
     ranked, tokens = logits.topk(min(candidates, logits.shape[-1]))
     kept = (torch.arange(ranked.shape[-1], device=logits.device) < top_k) | (top_k == 0)
     probs = (ranked.float() / divisor - log_total).exp() * kept
-    kept = kept & ((probs.cumsum(-1) - probs < top_p * probs.sum(-1, keepdim=True)) | (top_p == 1))
+    kept = kept & ((_mass_before(probs) < top_p * probs.sum(-1, keepdim=True)) | (top_p == 1))
     truncated = torch.full_like(logits, -torch.inf).scatter(-1, tokens, ranked.masked_fill(~kept, -torch.inf))
     return torch.where((top_k == 0) & (top_p == 1), logits, truncated)
+
+
+def _mass_before(probs: Tensor) -> Tensor:
+    """A running sum that leaves out each entry itself. It goes by blocks, as torch 2.11 cannot compile a long one."""
+    blocks = pad(probs, (0, -probs.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK))
+    totals = blocks.sum(-1)
+    return (blocks.cumsum(-1) - blocks + (totals.cumsum(-1) - totals)[..., None]).flatten(-2)[:, : probs.shape[-1]]

@@ -133,7 +133,8 @@ def _batches(prefills: list[Prefill], most_tokens: int) -> list[list[Prefill]]:
     batches: list[list[Prefill]] = []
     room = 0
     for prefill in prefills:
-        tokens = len(prefill.tokens) - prefill.cached
+        # The cached tokens count too, because attention gathers a copy of their keys.
+        tokens = len(prefill.tokens) if prefill.cached < len(prefill.tokens) else 0
         if not batches or tokens > max(room, 0):
             batches.append([])
             room = most_tokens

@@ -3,13 +3,13 @@
 import json
 import logging
 import os
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from verl_lite.checksums import checksum_of
 from verl_lite.config.schema import TrainerConfig
 from verl_lite.errors import CheckpointError
 from verl_lite.run.run_folder import checkpoints_in
@@ -33,10 +33,12 @@ class Manifest:
     base_model: str
     metrics: dict[str, Any]
 
-    def write(self, folder: Path) -> None:
-        """The last file of a checkpoint. Everything is on the disk when this returns."""
-        names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
-        content = {"format_version": FORMAT_VERSION, **asdict(self), "files": _checksums(folder, names)}
+    def write(self, folder: Path, known: dict[Path, str] | None = None) -> None:
+        """The last file of a checkpoint. Only files with no `known` checksum are read. All are on the disk after it."""
+        files = {str(path.relative_to(folder)): checksum for path, checksum in (known or {}).items()}
+        names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+        files |= _checksums(folder, [name for name in names if name not in files])
+        content = {"format_version": FORMAT_VERSION, **asdict(self), "files": dict(sorted(files.items()))}
         (folder / MANIFEST).write_text(json.dumps(content, indent=1))
         for path in [*folder.rglob("*"), folder]:
             flush_to_disk(path)
@@ -95,12 +97,5 @@ def flush_to_disk(path: Path) -> None:
 
 
 def _checksums(folder: Path, names: list[str]) -> dict[str, str]:
-    def checksum(name: str) -> str:
-        crc = size = 0
-        with (folder / name).open("rb") as file:
-            while block := file.read(1 << 22):
-                crc, size = zlib.crc32(block, crc), size + len(block)
-        return f"{size}:{crc:08x}"
-
     with ThreadPoolExecutor() as threads:
-        return dict(zip(names, threads.map(checksum, names), strict=True))
+        return dict(zip(names, threads.map(checksum_of, (folder / name for name in names)), strict=True))

@@ -64,7 +64,7 @@ class RunFolder(logging.Handler):
             raise ClusterError(
                 f"Another run ({who}) is writing to {self.path}. Stop it, or change trainer.default_local_dir."
             ) from None
-        log.addHandler(self)
+        log.handlers.insert(0, self)  # It comes first, because the console may be blocked.
         try:
             holder.write_text(f"pid {os.getpid()} on {socket.gethostname()}")
             yield

@@ -9,12 +9,13 @@ import textwrap
 import time
 import uuid
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from verl_lite.config.keys import FIELDS, value_of
 from verl_lite.config.schema import Config
 
 Sample = dict[str, Any]
+Outcome = Literal["finished", "failed", "stopped"]
 SAMPLE_KEYS = ("input", "output", "score")
 GENERATIONS = "val/generations"
 
@@ -26,7 +27,7 @@ class Backend(Protocol):
 
     def log_generations(self, step: int, samples: list[Sample]) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, outcome: Outcome) -> None: ...
 
 
 class FileBackend:
@@ -47,7 +48,7 @@ class FileBackend:
     def log_generations(self, step: int, samples: list[Sample]) -> None:
         """The format has no place for them; samples.jsonl does."""
 
-    def close(self) -> None:
+    def close(self, outcome: Outcome) -> None:
         """Nothing is held open."""
 
 
@@ -68,7 +69,7 @@ class TensorBoardBackend:
         self._writer.add_text(GENERATIONS, "\n\n".join(blocks), step)
         self._writer.flush()
 
-    def close(self) -> None:
+    def close(self, outcome: Outcome) -> None:
         self._writer.close()
 
 
@@ -110,8 +111,8 @@ class WandbBackend:
         rows = [[step, *(sample[key] for key in SAMPLE_KEYS)] for sample in samples]
         self._run.log({GENERATIONS: self._table(columns=["step", *SAMPLE_KEYS], data=rows), self.STEP: step})
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, outcome: Outcome) -> None:
+        self._run.finish(exit_code={"finished": 0, "failed": 1, "stopped": 255}[outcome])  # It shows 255 as killed.
 
 
 class MlflowBackend:
@@ -154,8 +155,8 @@ class MlflowBackend:
     def log_generations(self, step: int, samples: list[Sample]) -> None:
         self._client.log_text(self._run_id, json.dumps(samples, indent=2), f"{GENERATIONS}/step_{step}.json")
 
-    def close(self) -> None:
-        self._client.set_terminated(self._run_id)
+    def close(self, outcome: Outcome) -> None:
+        self._client.set_terminated(self._run_id, "KILLED" if outcome == "stopped" else outcome.upper())
 
 
 def _resumed_id(config: Config, id_file: Path) -> str | None:

@@ -3,10 +3,13 @@
 import shlex
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
+
+from verl_lite.streams import on_a_terminal, write_line
 
 SHOWN = {
     "reward": "critic/score/mean",
@@ -31,8 +34,8 @@ class Console:
 
     @staticmethod
     def print(text: str) -> None:
-        tqdm.write(text, sys.stdout)
-        sys.stdout.flush()
+        with suppress(OSError, ValueError):  # Nobody reads it any more, which is no reason to stop training.
+            write_line(text, sys.stdout)
 
     def show_step(self, step: int, metrics: dict[str, float]) -> None:
         if self._shows_steps and "timing_s/step" in metrics:
@@ -66,7 +69,7 @@ class Console:
 
     def _show_training(self, step: int, metrics: dict[str, float]) -> None:
         figures = [f"{label} {metrics[name]:.3g}" for label, name in SHOWN.items() if name in metrics]
-        if sys.stdout.isatty():
+        if on_a_terminal():
             if self._bar is None:
                 self._bar = tqdm(
                     total=self._total_steps, initial=step, unit="step", file=sys.stdout, dynamic_ncols=True

@@ -11,7 +11,16 @@ from pathlib import Path
 
 from verl_lite.config.schema import Config
 from verl_lite.errors import ConfigError
-from verl_lite.tracking.backends import Backend, FileBackend, MlflowBackend, Sample, TensorBoardBackend, WandbBackend
+from verl_lite.progress import report_progress
+from verl_lite.tracking.backends import (
+    Backend,
+    FileBackend,
+    MlflowBackend,
+    Outcome,
+    Sample,
+    TensorBoardBackend,
+    WandbBackend,
+)
 
 BACKENDS: dict[str, Callable[[Config, Path], Backend]] = {
     "file": FileBackend,
@@ -57,8 +66,9 @@ class Loggers:
         for feeder in self._feeders if copies else []:
             feeder.jobs.put(lambda backend: backend.log_generations(step, copies))
 
-    def close(self) -> None:
+    def close(self, outcome: Outcome = "finished") -> None:
         for feeder in self._feeders:
+            feeder.jobs.put(lambda backend: backend.close(outcome))
             feeder.jobs.put(None)
         self._wait_for(lambda feeder: feeder.finished, "has not finished and may lack the last steps")
         self._feeders = []
@@ -66,7 +76,9 @@ class Loggers:
     def _wait_for(self, event_of: Callable[["_Feeder"], threading.Event], otherwise: str) -> None:
         deadline = time.monotonic() + PATIENCE_S
         for feeder in self._feeders:
-            if not event_of(feeder).wait(max(0, deadline - time.monotonic())):
+            while not event_of(feeder).wait(0.1) and time.monotonic() < deadline:
+                report_progress()  # A logger that hangs only warns.
+            if not event_of(feeder).is_set():
                 logger.warning("After %g s, the %s logger %s.", PATIENCE_S, feeder.name, otherwise)
 
 
@@ -88,7 +100,6 @@ class _Feeder:
         self.started.set()
         for job in iter(self.jobs.get, None):
             self._attempt(job, backend)
-        self._attempt(lambda backend: backend.close(), backend)
         self.finished.set()
 
     def _attempt(self, job: Callable[[Backend], None], backend: Backend | None) -> None:

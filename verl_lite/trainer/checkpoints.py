@@ -2,20 +2,19 @@
 
 import hashlib
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
 from verl_lite.config.schema import Config
 from verl_lite.controller import RayWorkerGroup
 from verl_lite.engine.export import DESCRIPTION
+from verl_lite.engine.state import shard_sizes
 from verl_lite.errors import CheckpointError
 from verl_lite.preflight import Inputs, Preflight
+from verl_lite.run import drafts
 from verl_lite.run.manifest import Manifest, flush_to_disk, newest_whole
 from verl_lite.run.run_folder import LATEST, RunFolder, checkpoints_in, json_safe, write_whole
 from verl_lite.trainer.state import TrainState
-
-UNFINISHED = ".unfinished"
 
 
 class Checkpoints:
@@ -48,16 +47,19 @@ class Checkpoints:
 
     def save(self, workers: RayWorkerGroup, state: TrainState, metrics: dict[str, float]) -> None:
         run, final = self._folder.path, self._folder.path / f"global_step_{state.step}"
-        draft = run / UNFINISHED
         self.discard_unfinished()
-        draft.mkdir()
-        for role in self._roles:
-            workers[role].save(draft / role)
-        self._inputs.tokenizer.save_pretrained(draft / "actor" / DESCRIPTION)
-        workers["actor"].save_description(draft / "actor")
-        base_model = self._config.actor_rollout_ref.model.path
-        saved = state.to_dict() | {"chosen": self._chosen}
-        Manifest(saved, self._identity, base_model, json_safe(metrics)).write(draft)
+        draft, saved = drafts.new_draft_name(run), state.to_dict() | {"chosen": self._chosen}
+        with drafts.full_disk_explained(run, self._estimated_bytes()):
+            draft.mkdir()
+            checksums: dict[Path, str] = {}
+            for role in self._roles:
+                for of_one_rank in workers[role].save(draft / role):
+                    checksums |= of_one_rank
+                drafts.check_shards(shard_sizes(draft / role), checksums)
+            self._inputs.tokenizer.save_pretrained(draft / "actor" / DESCRIPTION)
+            checksums |= workers["actor"].save_description(draft / "actor")
+            base_model = self._config.actor_rollout_ref.model.path
+            Manifest(saved, self._identity, base_model, json_safe(metrics)).write(draft, checksums)
         draft.rename(final)
         flush_to_disk(run)
         self.last_saved = final
@@ -68,13 +70,20 @@ class Checkpoints:
         self._prune(state.best_step)
 
     def discard_unfinished(self) -> None:
-        shutil.rmtree(self._folder.path / UNFINISHED, ignore_errors=True)
+        drafts.discard_drafts(self._folder.path)
+
+    def _estimated_bytes(self) -> int:
+        """Each trained weight and its two moments, in fp32. An export holds the weights once more."""
+        actor, critic = self._inputs.actor.trained_parameters, self._inputs.critic
+        exports = "hf_model" in self._config.actor_rollout_ref.actor.checkpoint.save_contents
+        return 4 * ((3 + exports) * actor + 3 * (critic.parameters if critic else 0))
 
     def _prune(self, best_step: int | None) -> None:
         if keep := self._config.trainer.max_actor_ckpt_to_keep:
             for step, path in list(checkpoints_in(self._folder.path).items())[keep:]:
                 if step != best_step:
-                    path.rename(self._folder.path / UNFINISHED)  # A kill must not leave half of it under its name.
+                    # A kill must not leave half of it under its name.
+                    path.rename(drafts.new_draft_name(self._folder.path))
                     self.discard_unfinished()
 
     def _check_identity(self, path: Path, manifest: Manifest) -> None:

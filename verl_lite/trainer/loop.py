@@ -1,6 +1,7 @@
 """The training loop over one worker group."""
 
 from verl_lite.controller import RayWorkerGroup
+from verl_lite.controller.watchdog.driver import DriverWatch
 from verl_lite.errors import ConfigError, StoppedError
 from verl_lite.preflight import Preflight
 from verl_lite.reward.pool import RewardPool
@@ -40,7 +41,7 @@ class TrainingLoop:
         self._updater = Updater(self._config, workers, preflight.total_steps)
         self._health = HealthCheck()
 
-    def run(self, stop: StopRequest) -> None:
+    def run(self, stop: StopRequest, watch: DriverWatch) -> None:
         trainer, state = self._config.trainer, self._state
         if self._preflight.inputs.val and (trainer.val_only or (trainer.val_before_train and state.step == 0)):
             self._workers.step = self._folder.step = state.step
@@ -48,6 +49,7 @@ class TrainingLoop:
         stop.can_save = True
         while not (trainer.val_only or is_finished(self._preflight, state)):
             self._workers.step = self._folder.step = state.step + 1
+            watch.at_step(state.step + 1)
             batch, metrics = train_step(self._config, state, self._workers, self._experience, self._updater)
             self._recorder.responses(state.step, batch, "train")
             self._health.observe(metrics)
@@ -56,7 +58,7 @@ class TrainingLoop:
                     metrics.update(self._validate())
             stopping = stop.signal_number
             if self._note_if_best(metrics) or stopping or self._is_due(trainer.save_freq):
-                with metrics.timed("save_checkpoint"):
+                with metrics.timed("save_checkpoint"), watch.slow():
                     self._checkpoints.save(self._workers, state, metrics)
                 stopping = stop.signal_number
             self._recorder.metrics(state.step, metrics)

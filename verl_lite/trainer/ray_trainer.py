@@ -5,15 +5,16 @@ import logging
 import os
 import socket
 import traceback
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from verl_lite.config.loading import config_to_yaml
 from verl_lite.config.schema import Config
 from verl_lite.controller import RayWorkerGroup, cluster
+from verl_lite.controller.watchdog.driver import DriverWatch
 from verl_lite.errors import ClusterError, Failure, RunFailedError, StoppedError, VerlLiteError, WorkerError
 from verl_lite.preflight import run_preflight
-from verl_lite.preflight.workers import check_loaded_models, check_visible_on_nodes
+from verl_lite.preflight.workers import check_loaded_models, check_visible_on_nodes, check_weight_sync
 from verl_lite.reward.pool import RewardPool
 from verl_lite.run.run_folder import RunFolder, write_whole
 from verl_lite.trainer.checkpoints import Checkpoints
@@ -35,24 +36,31 @@ class RayPPOTrainer:
         self.config = self._preflight.config
         self._folder = RunFolder(Path(self.config.trainer.default_local_dir))
         self._checkpoints = Checkpoints(self._preflight, self._folder)
-        self._stop = StopRequest()
+        self._stop, self._watch = StopRequest(), DriverWatch(self.config.watchdog)
 
     def fit(self) -> dict[str, float]:
         """Train to the end, and return the last step's metrics. Raises a `VerlLiteError` that names the cause."""
-        with self._folder.held(), self._stop.listening(), closing(Recorder(self._preflight, self._folder)) as recorder:
-            recorder.console.print(self._preflight.describe())
+        with self._folder.held(), self._stop.listening():
             try:
-                self._train_with_restarts(recorder)
+                with self._watch.watching(self._folder.path / "failure.json"):
+                    return self._fit()
             except RunFailedError as error:
-                if self._stop.signal_number:  # The signal that asked us to stop may have reached the workers too.
-                    raise StoppedError(
-                        self._stop.signal_number, f"It could not save: {error.failure.message}"
-                    ) from error
+                if self._stop.signal_number and "driver" not in error.failure.stacks:
+                    # The signal that asked us to stop may have reached the workers too.
+                    detail = f"It could not save: {error.failure.message}"
+                    raise StoppedError(self._stop.signal_number, detail) from error
                 self._folder.write_failure(error.failure)
+                if error.failure.kind == "node_lost" and not self._watch.may_exit:  # The process lives on.
+                    cluster.forget_lost_ray()
                 raise
             except (StoppedError, KeyboardInterrupt) as stop:
                 self._folder.note("stop", str(stop) or "Interrupted")
                 raise
+
+    def _fit(self) -> dict[str, float]:
+        with Recorder(self._preflight, self._folder) as recorder:
+            recorder.console.print(self._preflight.describe())
+            self._train_with_restarts(recorder)
             self._folder.note("finish", "Finished")
             recorder.console.show_summary(self._folder.path, self._checkpoints.last_saved)
             return recorder.last_metrics
@@ -65,7 +73,7 @@ class RayPPOTrainer:
             except ClusterError as error:
                 if not earlier:
                     raise
-                earlier[-1].message += f"\nThe restart failed: {error}"
+                log.warning(f"The restart failed: {error}")  # The first cause stays the last word.
                 raise WorkerError(earlier[-1]) from error
             except WorkerError as error:
                 failure, allowed = error.failure, self.config.trainer.max_restarts
@@ -77,6 +85,8 @@ class RayPPOTrainer:
                     raise
                 earlier.append(failure)
                 log.warning(f"{failure}\nRestarting ({len(earlier)} of {allowed}).", extra={"event": "restart"})
+                if failure.kind == "node_lost":
+                    cluster.forget_lost_ray()
 
     def _attempt(self, recorder: Recorder) -> None:
         self._folder.step = None
@@ -87,7 +97,7 @@ class RayPPOTrainer:
             raise
         except VerlLiteError:
             raise
-        except Exception as error:  # A full disk, say, or a user's advantage estimator.
+        except (Exception, SystemExit) as error:  # A full disk, say, or a user's advantage estimator.
             message = f"In the driver:\n{traceback.format_exc().rstrip()}"
             failure = Failure("raised", message, host=socket.gethostname(), pid=os.getpid(), step=self._folder.step)
             raise RunFailedError(failure) from error
@@ -96,26 +106,36 @@ class RayPPOTrainer:
             self._checkpoints.discard_unfinished()
 
     def _resume_and_train(self, recorder: Recorder) -> None:
+        with ExitStack() as cleanup:
+            with self._watch.slow():
+                loop = self._start(recorder, cleanup)
+            if loop:
+                loop.run(self._stop, self._watch)
+
+    def _start(self, recorder: Recorder, cleanup: ExitStack) -> TrainingLoop | None:
+        """Returns None where the checkpoint has no step left to train."""
         config, folder, inputs = self.config, self._folder, self._preflight.inputs
         path, manifest = self._checkpoints.find() or (None, None)
         state = TrainState.start(config, len(inputs.train), manifest.state if manifest else None)
         if manifest and is_finished(self._preflight, state) and not config.trainer.val_only:
             folder.merge_metrics(state.step, manifest.metrics)
             log.info(f"{path} is already at the last step. Raise trainer.total_training_steps to go on.")
-            return
+            return None
         (folder.path / "failure.json").unlink(missing_ok=True)
-        with closing(RewardPool(config.reward)) as pool, start_workers(config) as workers:
-            self._build_roles(workers)
-            if path:
-                self._checkpoints.load(workers, path)
-                log.info(f"Resumed from {path}.")
-            if not config.trainer.val_only:
-                folder.rewind(state.step if manifest else None)
-                write_whole(folder.path / "config.yaml", config_to_yaml(config))
-            if manifest:  # A kill may have come between the checkpoint and its line of metrics.
-                folder.merge_metrics(state.step, manifest.metrics)
-            folder.note("resume" if path else "start", f"From step {state.step}")
-            TrainingLoop(self._preflight, state, workers, pool, self._checkpoints, recorder, folder).run(self._stop)
+        pool = cleanup.enter_context(closing(RewardPool(config.reward, config.env_vars)))
+        workers = cleanup.enter_context(start_workers(config))
+        self._build_roles(workers)
+        if path:
+            self._checkpoints.load(workers, path)
+            log.info(f"Resumed from {path}.")
+        check_weight_sync(config, workers)
+        if not config.trainer.val_only:
+            folder.rewind(state.step if manifest else None)
+            write_whole(folder.path / "config.yaml", config_to_yaml(config))
+        if manifest:  # A kill may have come between the checkpoint and its line of metrics.
+            folder.merge_metrics(state.step, manifest.metrics)
+        folder.note("resume" if path else "start", f"From step {state.step}")
+        return TrainingLoop(self._preflight, state, workers, pool, self._checkpoints, recorder, folder)
 
     def _build_roles(self, workers: RayWorkerGroup) -> None:
         path, roles = self._folder.path, roles_of(self.config)

@@ -1,10 +1,11 @@
 """Sends a step's metrics and responses to every place that keeps or shows them."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from verl_lite.batch import Batch
 from verl_lite.batch.partition import rows_by_group
+from verl_lite.errors import StoppedError
 from verl_lite.preflight import Preflight
 from verl_lite.run.run_folder import RunFolder, as_lines, write_whole
 from verl_lite.tracking.console import Console
@@ -43,9 +44,13 @@ class Recorder:
             lines = as_lines(self._dump(step, batch, row) for row in range(len(batch)))
             write_whole(Path(folder, f"{step}.jsonl"), lines)
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self.console.close()
-        self._loggers.close()
+        stopped = isinstance(error, StoppedError | KeyboardInterrupt)
+        self._loggers.close("stopped" if stopped else "failed" if error else "finished")
 
     def _sample(self, batch: Batch, row: int) -> dict[str, Any]:
         prompt = self._tokenizer.decode(batch["prompt_ids"][row].tolist(), skip_special_tokens=True)

@@ -1,6 +1,7 @@
 """SIGTERM and SIGUSR1 ask for a checkpoint at the next step boundary. A second signal does not wait."""
 
 import logging
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -27,6 +28,8 @@ class StopRequest:
                 signal.signal(number, handler)
 
     def _on_signal(self, number: int, _frame: object) -> None:
+        if number == signal.SIGTERM and self.signal_number and self.can_save and "SLURM_JOB_ID" in os.environ:
+            return  # It comes from Slurm and again from the job's script, and Slurm sends SIGKILL when time is up.
         first, self.signal_number = self.signal_number is None, number
         if not (first and self.can_save):
             raise StoppedError(number, "Nothing more was saved.")

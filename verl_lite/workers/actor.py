@@ -1,23 +1,25 @@
 """The policy that is trained."""
 
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 
+from safetensors.torch import save
 from torch import Tensor
 
 from verl_lite.algorithms.kl import kl_estimate
 from verl_lite.algorithms.losses import PolicyInputs, TokenLoss
 from verl_lite.batch import Batch
+from verl_lite.checksums import checksum_of
 from verl_lite.config.roles import ActorConfig
 from verl_lite.config.schema import Config
 from verl_lite.controller import Dispatch, register
 from verl_lite.engine.engine import Tensors
-from verl_lite.engine.export import DESCRIPTION, export_model
+from verl_lite.engine.export import BUFFERS, DESCRIPTION, export_model
 from verl_lite.engine.flops import FlopCounter, peak_flops
 from verl_lite.engine.heads import PolicyHead
-from verl_lite.engine.loading import silence_transformers
 from verl_lite.engine.sharding import mean_over_ranks
+from verl_lite.engine.weights import persistent_buffers
+from verl_lite.workers.process import prepare_process
 from verl_lite.workers.role import TrainedRole, phase, row_sums
 
 PolicyLoss = Callable[[PolicyInputs, ActorConfig], TokenLoss]
@@ -29,9 +31,7 @@ class Actor(TrainedRole):
     def __init__(self, config: Config, policy_loss: PolicyLoss) -> None:
         super().__init__(config)
         model, self._settings = config.actor_rollout_ref.model, config.actor_rollout_ref.actor
-        silence_transformers()
-        if model.external_lib:
-            import_module(model.external_lib)
+        prepare_process(model)
         self._policy_loss = policy_loss
         self._temperature = config.actor_rollout_ref.rollout.log_prob_temperature
         self.engine = self.build_engine(
@@ -62,15 +62,21 @@ class Actor(TrainedRole):
         return Batch(result.columns, result.meta | {"seconds_at_peak": mean_over_ranks(at_peak)})
 
     @register(Dispatch.RANK_ZERO, slow=True)
-    def save_description(self, folder: Path) -> None:
-        """What an export needs besides the tokenizer and the shards, and the export itself if it is asked for."""
+    def save_description(self, folder: Path) -> dict[Path, str]:
+        """What an export needs besides the tokenizer and the shards, and the export itself if it is asked for.
+
+        Returns the checksums of the description's files, which this node still has in its page cache.
+        """
         model, description = self.engine.head.model, folder / DESCRIPTION
         model.config.save_pretrained(description)
         model.generation_config.to_json_file(description / "generation_config.json")
+        if buffers := persistent_buffers(model):
+            (folder / BUFFERS).write_bytes(save({name: buffer.cpu().contiguous() for name, buffer in buffers.items()}))
         if self.engine.adapter:
             self.engine.adapter.active_peft_config.save_pretrained(str(description))
         if "hf_model" in self._settings.checkpoint.save_contents:
             export_model(folder, description, self.config.actor_rollout_ref.model, merge_adapter=False)
+        return {path: checksum_of(path) for path in description.iterdir() if path.is_file()}
 
     def _loss(self, outputs: Tensors, columns: Tensors) -> tuple[Tensor, Tensors]:
         settings, log_probs, row = self._settings, outputs["log_probs"], columns["row"]

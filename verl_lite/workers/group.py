@@ -34,7 +34,7 @@ def start_workers(config: Config) -> RayWorkerGroup:
         workers_per_node=trainer.world_size // trainer.nnodes,
         device=trainer.device,
         watchdog=config.watchdog,
-        env=malloc if trainer.device == "cpu" else {},
+        env=(malloc if trainer.device == "cpu" else {}) | config.env_vars,
     )
 
 

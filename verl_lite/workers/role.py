@@ -61,9 +61,15 @@ class ModelRole(Role):
 
 
 class TrainedRole(ModelRole):
+    def build_engine(self, **spec: Any) -> Engine:
+        engine = super().build_engine(**spec)
+        if not self.config.trainer.val_only:
+            engine.allocate_optimizer()
+        return engine
+
     @register(slow=True)
-    def save(self, folder: Path) -> None:
-        self.engine.save(folder)
+    def save(self, folder: Path) -> dict[Path, str]:
+        return self.engine.save(folder)
 
     @register(slow=True)
     def load(self, folder: Path) -> None:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from verl_lite.batch import Batch, Ragged
+from verl_lite.config.plan import PassPlan
 from verl_lite.config.schema import Config
 from verl_lite.controller import Dispatch, WorkerDict, register
 from verl_lite.data.tokenizer import load_tokenizer
@@ -10,9 +11,12 @@ from verl_lite.engine.engine import Engine
 from verl_lite.rollout.graphs import CudaGraphs
 from verl_lite.rollout.hf import HfRollout
 from verl_lite.rollout.interface import Request, RolloutEngine, Sampling, generate
+from verl_lite.rollout.pooled_decoder import PooledDecoder
 from verl_lite.rollout.trials import FastPaths
 from verl_lite.rollout.vllm import VllmRollout
 from verl_lite.workers.role import Role, phase
+
+TRIAL_PROMPT_LENGTHS, TRIAL_TOKENS = (1, 2, 3, 5), 16
 
 
 class Rollout(Role):
@@ -34,11 +38,32 @@ class Rollout(Role):
 
     @register(Dispatch.RANK_ZERO)
     def describe(self) -> list[str]:
-        return self._engine.fast_paths if isinstance(self._engine, HfRollout) else []
+        engine = self._engine
+        if not (isinstance(engine, HfRollout) and isinstance(engine.decoder, PooledDecoder)):
+            return []
+        return [f"{engine.decoder.prefill_kernel.__name__} in prefill", *engine.fast_paths]
 
     @register()
     def update_weights(self, version: int) -> None:
         self._engine.load_weights(self._actor.named_weights(), version)
+
+    @register(slow=True)
+    def gap_to_actor(self) -> float:
+        """How far the log-probs of a few samples are from the actor's, as a share of their spread."""
+        context, vocabulary = self.config.max_sequence_length, self._actor.head.model.config.vocab_size
+        lengths = [max(1, min(length, context // 3)) for length in TRIAL_PROMPT_LENGTHS]
+        prompts = [np.random.default_rng(row).integers(vocabulary, size=length) for row, length in enumerate(lengths)]
+        sampling = Sampling(min(TRIAL_TOKENS, context - max(lengths)))
+        self.update_weights(version=0)
+        done = generate(self._engine, [Request(row, prompt, sampling, row) for row, prompt in enumerate(prompts)])
+        self.sleep()
+        columns = {"prompt_ids": prompts, "response_ids": [one.tokens for one in done]}
+        batch = Batch({name: Ragged.from_rows(rows, np.int32) for name, rows in columns.items()})
+        batch = batch.with_columns(group=np.arange(len(batch)))
+        expected = self._actor.forward(batch, PassPlan(max_rows=len(batch)))["log_probs"].values
+        return float(
+            np.abs(np.concatenate([one.log_probs for one in done]) - expected).mean() / (expected.std() + 0.05)
+        )
 
     @phase
     def generate(self, batch: Batch, sampling: Sampling) -> Batch:

@@ -39,7 +39,10 @@ def find_early_return(ranks: list[RankView]) -> Disagreement | None:
     for group in groups_in_use(ranks):
         issued = {rank: ranks[rank].process.collectives.issued(group) for rank in group.ranks}
         most = max(issued.values())
-        short = [rank for rank in group.ranks if not ranks[rank].running and issued[rank] < most]
+        # A thread that outlives the call may yet issue what its counterpart on another rank has.
+        issuers = {ranks[rank].process.collectives.recent[group][-1].thread for rank in issued if issued[rank] == most}
+        returned = [ranks[rank] for rank in group.ranks if not ranks[rank].running and issued[rank] < most]
+        short = [view.rank for view in returned if issuers.isdisjoint(view.process.collectives.threads)]
         if short:
             states = {rank: _position(ranks[rank], group) for rank in group.ranks}
             headline = f"{name_ranks(short).capitalize()} returned without a collective that others issued:"

@@ -9,6 +9,7 @@ from verl_lite.errors import Failure, FailureKind, name_ranks
 
 STOPPED_LIMIT_S = 2.0
 SILENT_NODE_LIMIT_S = 10.0
+SILENT_HEAD_LIMIT_S = 6.0
 # How long an error that only echoes another rank's fault waits for that fault to show.
 ECHO_HOLD_S = 2.0
 ECHO = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)Error|Connection closed by peer", re.IGNORECASE)
@@ -41,9 +42,10 @@ def describe_stall(snapshot: Snapshot) -> Failure:
     running = [view.rank for view in ranks if view.running]
     waiting = {view.rank for view in ranks if view.process.collectives.blocked_in}
     for group in deadlock.groups_in_use(ranks):
-        issued = {rank: ranks[rank].process.collectives.issued(group) for rank in group.ranks}
-        fewest = min(issued.values())
-        waiting |= {rank for rank, count in issued.items() if count > fewest}
+        # A host may be far ahead of its GPU, so what counts is how far each device has come.
+        reached = {rank: ranks[rank].process.collectives.reached(group) for rank in group.ranks}
+        fewest = min(reached.values())
+        waiting |= {rank for rank, count in reached.items() if count > fewest}
     suspects = [rank for rank in running if rank not in waiting]
     message = f"No rank has made progress for {snapshot.idle_for_s:.0f} s."
     if suspects and len(suspects) < len(ranks):
@@ -62,6 +64,9 @@ def _lost_node(snapshot: Snapshot) -> Failure | None:
             continue
         message = f"Node {node.label} is lost, with {name_ranks(list(node.ranks))}: {evidence}."
         return _blame("node_lost", snapshot, node.ranks[0], message)
+    if snapshot.head_silent_for_s >= SILENT_HEAD_LIMIT_S:
+        message = f"Ray's head is lost: its GCS has not answered for {snapshot.head_silent_for_s:.0f} s."
+        return _blame("node_lost", snapshot, None, message)
     return None
 
 

@@ -28,10 +28,17 @@ from verl_lite.errors import RunFailedError, WorkerError, format_stacks
 log = logging.getLogger("verl_lite")
 POLL_S = 0.25
 URGENT_POLL_S = 0.02
+PING_EVERY_S = 1.0
 # A longer gap between two looks means that the driver itself was suspended, which is no worker's fault.
 LONGEST_TICK_S = 1.0
 # Raises the failure in a main thread that is busy elsewhere. By default this signal is ignored.
 INTERRUPT = signal.SIGURG
+
+
+def warn_without_waiting(message: str) -> None:
+    """The log may be the very thing that is blocked, and the watchdog must go on."""
+    (writer := threading.Thread(target=log.warning, args=(message,), name="watchdog-warning", daemon=True)).start()
+    writer.join(POLL_S)
 
 
 @dataclass
@@ -59,6 +66,7 @@ class Monitor:
         config: WatchdogConfig,
         current_step: Callable[[], int | None],
         kill_workers: Callable[[], None],
+        head_answers: Callable[[], bool],
     ) -> None:
         self._config, self._current_step, self._kill_workers = config, current_step, kill_workers
         self._nodes = [_NodeState(probe) for probe in probes]
@@ -68,7 +76,7 @@ class Monitor:
         self._call: Call | None = None
         self._error: RunFailedError | None = None
         self._reported = self._closed = False
-        self._now = self._progress_at = 0.0
+        self._now = self._progress_at = self._head_heard_at = 0.0
         self._failing_since: float | None = None
         self._stopped_since: dict[int, float] = {}
         self._lock, self._wake, self._failed = threading.RLock(), threading.Event(), threading.Event()
@@ -76,6 +84,7 @@ class Monitor:
         self._outer_handler = signal.signal(INTERRUPT, self._on_interrupt) if self._interrupts else None
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
+        threading.Thread(target=self._ping, args=(head_answers,), name="watchdog-ping", daemon=True).start()
 
     @property
     def ended(self) -> bool:
@@ -155,6 +164,13 @@ class Monitor:
             except Exception as error:  # A watchdog that ended silently would let the run hang.
                 self.fail(WorkerError(replace(describe_stall(self._snapshot()), message=f"Watchdog error: {error!r}")))
 
+    def _ping(self, head_answers: Callable[[], bool]) -> None:
+        """It has a thread of its own, because a head that is cut off takes a while not to answer."""
+        while not self.ended:
+            if head_answers():
+                self._head_heard_at = self._now
+            time.sleep(PING_EVERY_S)
+
     def _observe(self) -> None:
         for node in self._nodes:
             node.request = node.request or node.probe.tell(NodeProbe.observe)
@@ -183,17 +199,16 @@ class Monitor:
             self._failing_since = self._now
         key = "startup_timeout_s" if call and call.slow else "stall_timeout_s"
         limit = getattr(self._config, key)
-        warn_after = limit * min(self._config.warn_after_s / self._config.stall_timeout_s, 0.9)
         if failure := judge(snapshot, limit):
             if failure.kind in ("stalled", "deadlock"):
                 failure.stacks = self._stacks()
             if failure.kind == "stalled" and snapshot.idle_for_s >= limit:
                 failure.message += f"\nIf this work is slow but healthy, raise watchdog.{key}."
             self.fail(WorkerError(failure))
-        elif call and not call.warned and snapshot.idle_for_s >= warn_after:
+        elif call and not call.warned and snapshot.idle_for_s >= self._config.warning_time(limit):
             call.warned = True
             stall, stacks = describe_stall(snapshot).message, format_stacks(self._stacks())
-            log.warning("%s: %s The run fails at %g s (watchdog.%s).\n%s", call.method, stall, limit, key, stacks)
+            warn_without_waiting(f"{call.method}: {stall} The run fails at {limit:g} s (watchdog.{key}).\n{stacks}")
 
     def _stacks(self) -> dict[int, str]:
         answered = futures.wait([node.probe.tell(NodeProbe.stacks) for node in self._nodes], timeout=1).done
@@ -209,7 +224,9 @@ class Monitor:
             for node in self._nodes
         ]
         failing_for_s = 0.0 if self._failing_since is None else now - self._failing_since
-        return Snapshot(ranks, nodes, call.method if call else None, idle_for_s, failing_for_s)
+        return Snapshot(
+            ranks, nodes, call.method if call else None, idle_for_s, failing_for_s, now - self._head_heard_at
+        )
 
     def _view(self, rank: int, call: Call | None) -> RankView:
         process, reply = self._processes[rank], call.replies.get(rank) if call else None

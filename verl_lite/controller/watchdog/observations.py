@@ -1,6 +1,7 @@
 """What the watchdog knows. The judge is a pure function of a `Snapshot`."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,22 +12,34 @@ class Group(NamedTuple):
 
 
 class Collective(NamedTuple):
-    """A rank's `number`th collective in a group. `digest` covers the signatures of all of them so far."""
+    """A rank's `number`th collective in a group. `digest` covers the signatures of all of them so far.
+
+    `thread` is the name, without its digits, of the thread that issued it. It is empty for the main thread.
+    """
 
     number: int
     signature: str
     site: str
     digest: int
+    thread: str = ""
 
 
 class CollectiveLog(NamedTuple):
-    """A rank's latest collectives by group. `blocked_in` is set during one that needs every member to arrive."""
+    """A rank's latest collectives by group. `blocked_in` is set during one that needs every member to arrive.
+
+    `unreached` counts those that its GPU has not yet come to, and `threads` names the threads that outlive a call.
+    """
 
     recent: dict[Group, tuple[Collective, ...]]
     blocked_in: Group | None = None
+    unreached: Mapping[Group, int] = {}
+    threads: frozenset[str] = frozenset()
 
     def issued(self, group: Group) -> int:
         return self.recent[group][-1].number if group in self.recent else 0
+
+    def reached(self, group: Group) -> int:
+        return self.issued(group) - self.unreached.get(group, 0)
 
 
 NO_COLLECTIVES = CollectiveLog({})
@@ -114,3 +127,4 @@ class Snapshot:
     method: str | None = None
     idle_for_s: float = 0.0
     failing_for_s: float = 0.0
+    head_silent_for_s: float = 0.0

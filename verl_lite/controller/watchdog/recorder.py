@@ -4,20 +4,25 @@ torch's flight recorder lives in the worker's own memory. It is lost when a size
 cannot be read while the GIL is held, so we wrap the functions of `torch.distributed`, which FSDP calls too.
 """
 
+import contextlib
 import functools
 import inspect
+import re
 import sys
 import threading
+import time
 import zlib
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from verl_lite.controller.watchdog.board import Board
+from verl_lite.controller.watchdog.device import DeviceQueue
 from verl_lite.controller.watchdog.observations import Collective, CollectiveLog, Group
 from verl_lite.progress import report_progress
 
 REMEMBERED = 8
+QUIET_S = 1.0
 # Function: (the operation, whether its first tensor is the same size on all ranks, whether it waits for all ranks).
 RECORDED = {
     "all_reduce": ("all_reduce", True, True),
@@ -42,15 +47,24 @@ class CollectiveRecorder:
         self._board = board
         self._recent: dict[Group, tuple[Collective, ...]] = {}
         self._groups: dict[Any, Group] = {}
-        self._thread = threading.get_ident()
-        self._inside = False
+        self._main, self._local, self._lock = threading.current_thread(), threading.local(), threading.RLock()
+        self._device = DeviceQueue()
+        self._blocked_in: Group | None = None
+        self._unreached: dict[Group, int] = {}
+        self._issued_at = 0.0
 
     def log(self) -> CollectiveLog:
-        return CollectiveLog(dict(self._recent))
+        others = frozenset(_name_of(thread) for thread in threading.enumerate() if thread is not self._main)
+        with self._lock:
+            return CollectiveLog(dict(self._recent), threads=others)
 
     def install(self) -> None:
+        import torch
         import torch.distributed as dist
 
+        # On CUDA, backward would run on a thread of autograd's, and a stack would show no more than `backward()`.
+        torch.autograd.set_multithreading_enabled(False)
+        threading.Thread(target=self._follow_the_device, name="device-queue", daemon=True).start()
         for name, traits in RECORDED.items():
             if hasattr(dist, name):
                 wrapper = self._wrap(getattr(dist, name), *traits)
@@ -63,26 +77,47 @@ class CollectiveRecorder:
         @functools.wraps(function)
         def recorded(*args: Any, **kwargs: Any) -> Any:
             given = dict(zip(names, args, strict=False)) | kwargs
-            watched = not self._inside and threading.get_ident() == self._thread
-            group = self._group(given.get("group")) if watched else None
+            group = None if getattr(self._local, "inside", False) else self._group(given.get("group"))
             if group is None:
                 return function(*args, **kwargs)
-            tensor = given.get(names[0])
+            tensor, on_main = given.get(names[0]), threading.current_thread() is self._main
             even = sized and given.get("output_split_sizes") is None and tensor is not None
-            self._append(group, f"{operation} of {_size(tensor)}" if even else operation)
-            # NCCL only enqueues, so being inside its call proves nothing.
-            blocks = waits and not given.get("async_op") and _is_filled_on_cpu(tensor, operation)
-            self._board.post(CollectiveLog(self._recent, group if blocks else None))
-            self._inside = True
+            # NCCL only enqueues, and another thread does not hold the rank up, so neither proves that it waits.
+            blocks = on_main and waits and not given.get("async_op") and _is_filled_on_cpu(tensor, operation)
+            with self._lock:
+                self._append(group, f"{operation} of {_size(tensor)}" if even else operation, on_main)
+                self._device.note(group, tensor)
+                self._unreached, self._issued_at = {}, time.monotonic()
+                self._post(group if blocks else self._blocked_in)
+            self._local.inside = True
             try:
                 return function(*args, **kwargs)
             finally:
-                self._inside = False
+                self._local.inside = False
                 report_progress()
                 if blocks:
-                    self._board.post(CollectiveLog(self._recent))
+                    self._post(None)
 
         return recorded
+
+    def _post(self, blocked_in: Group | None) -> None:
+        with self._lock:
+            self._blocked_in = blocked_in
+            self._board.post(CollectiveLog(self._recent, blocked_in, self._unreached))
+
+    def _follow_the_device(self) -> None:
+        """It asks the device only once the host has gone quiet, so a healthy step never pays for it."""
+        while True:
+            time.sleep(QUIET_S / 2)
+            with self._lock, contextlib.suppress(RuntimeError):  # The main thread reports the device's errors.
+                if (
+                    time.monotonic() - self._issued_at > QUIET_S
+                    and (now := self._device.unreached()) != self._unreached
+                ):
+                    if self._unreached:
+                        report_progress()
+                    self._unreached = now
+                    self._post(self._blocked_in)
 
     def _group(self, process_group: Any) -> Group | None:
         import torch.distributed as dist
@@ -97,11 +132,17 @@ class CollectiveRecorder:
         group = self._groups[process_group]
         return group if len(group.ranks) > 1 else None
 
-    def _append(self, group: Group, signature: str) -> None:
+    def _append(self, group: Group, signature: str, on_main: bool) -> None:
         recent = self._recent.get(group, ())
         number, digest = (recent[-1].number, recent[-1].digest) if recent else (0, 0)
-        collective = Collective(number + 1, signature, _call_site(), zlib.crc32(signature.encode(), digest))
+        thread = "" if on_main else _name_of(threading.current_thread())
+        collective = Collective(number + 1, signature, _call_site(), zlib.crc32(signature.encode(), digest), thread)
         self._recent[group] = (*recent[1 - REMEMBERED :], collective)
+
+
+def _name_of(thread: threading.Thread) -> str:
+    """Without its digits, it is the same on every rank."""
+    return re.sub(r"\d", "", thread.name) or "unnamed"
 
 
 def _size(tensor: Any) -> str:

@@ -1,0 +1,42 @@
+"""A model's state as it travels: its parameters and its persistent buffers, whole, and under which names."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+
+Weights = Iterable[tuple[str, Tensor]]
+
+
+def state_of(model: nn.Module) -> dict[str, Tensor]:
+    """What a checkpoint holds, module by module, with a tied weight once. A router's bias is such a buffer."""
+    state: dict[str, Tensor] = {}
+    seen: set[int] = set()
+    for prefix, module in model.named_modules():
+        buffers = module.named_buffers(prefix, recurse=False)
+        stored = [item for item in buffers if item[0].rpartition(".")[2] not in module._non_persistent_buffers_set]
+        for name, tensor in (*module.named_parameters(prefix, recurse=False), *stored):
+            if id(tensor) not in seen:
+                state[name] = tensor
+                seen.add(id(tensor))
+    return state
+
+
+def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in state_of(model).items() if not isinstance(tensor, nn.Parameter)}
+
+
+def under_checkpoint_names(model: Any, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """transformers renames and stacks some weights as it loads them, and other libraries expect the files' own form.
+
+    A conversion may join the weights of one block, such as a layer's attention, so those go through it together.
+    """
+    for _, block in groupby(weights, key=lambda item: _block_of(item[0])):
+        yield from revert_weight_conversion(model, dict(block)).items()
+
+
+def _block_of(name: str) -> list[str]:
+    parts = name.split(".")
+    return parts[: next((at + 2 for at, part in enumerate(parts) if part.isdigit()), -1)]
