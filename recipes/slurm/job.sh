@@ -6,10 +6,24 @@ RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1 PYTHONUNBUFFERED=1
 unset RAY_ADDRESS
 
+# A step would inherit the job's requests: totals that fewer nodes cannot meet, and shares that imply --exact.
+step=(env -u SLURM_GPUS -u SLURM_GPUS_PER_TASK -u SLURM_CPUS_PER_TASK -u SRUN_CPUS_PER_TASK -u SLURM_CPUS_PER_GPU
+  -u SLURM_TRES_PER_TASK -u SLURM_MEM_PER_CPU -u SLURM_MEM_PER_GPU -u SLURM_MEM_PER_NODE
+  srun --overlap --mem=0 --ntasks-per-node=1)
+
 trainer='' time_is_short='' lifelines=() launchers=()
 trap 'time_is_short=yes; pass_on USR1' USR1
 trap 'time_is_short=; pass_on TERM' TERM
 trap finish EXIT
+
+# A template cannot ask for these by the GPU: sbatch would then refuse a job with no GPU, or with a --mem of its own.
+gpus=${SLURM_GPUS_ON_NODE:-0}
+memory=${SLURM_MEM_PER_NODE:-$((${SLURM_MEM_PER_GPU:-0} * gpus))}
+((memory)) || memory=$((${SLURM_MEM_PER_CPU:-0} * SLURM_CPUS_ON_NODE))
+if ((SLURM_CPUS_ON_NODE < 4 * gpus || (memory && memory < 16384 * gpus))); then
+  echo "Warning: $SLURM_CPUS_ON_NODE CPUs and $memory MiB a node are little for $gpus GPU(s)." \
+    "Submit with --cpus-per-task=$((8 * gpus)) --mem=$((48 * gpus))G, as verl-lite submit does."
+fi
 
 # Starts the head here and a Ray node on each other node, and returns once all have joined.
 start_ray() {
@@ -17,8 +31,8 @@ start_ray() {
   launch_nodes head 1 "${node[@]}"
   RAY_ADDRESS=$(sed -n 's/^ready //p' "$job_folder/head.log")
   if ((others)); then
-    launch_nodes others "$others" srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" \
-      --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --export=ALL --kill-on-bad-exit=0 --wait=0 "${node[@]}" "$RAY_ADDRESS"
+    launch_nodes others "$others" "${step[@]}" --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" \
+      --whole --export=ALL --kill-on-bad-exit=0 --wait=0 "${node[@]}" "$RAY_ADDRESS"
   fi
   # The head runs under another HOME (see ray_node.sh). This gives its workers the real one back.
   RAY_JOB_CONFIG_JSON_ENV_VAR=$("$python" -c \
@@ -55,9 +69,21 @@ train() {
   local status
   (drop_lifelines; RAY_TMPDIR=$job_folder exec "$python" -m verl_lite.main_ppo "$@") &
   trainer=$!
+  watch_for_preemption
   while kill -0 "$trainer" 2> /dev/null; do wait "$trainer" || true; done  # A trap ends a wait early.
   wait "$trainer" && status=0 || status=$?
   exit "$status"
+}
+
+# In a preemption's grace time, Slurm sends SIGTERM to the job's steps alone. This one is there to receive it.
+watch_for_preemption() {
+  local lifeline
+  exec {lifeline}> >(
+    drop_lifelines
+    "${step[@]}" --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" --job-name=preemption cat &> /dev/null ||
+      if scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]'; then kill -USR1 $$; fi
+  )
+  lifelines+=("$lifeline") launchers+=($!)
 }
 
 pass_on() {

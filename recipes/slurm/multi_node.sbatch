@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Trains on every node of the allocation. With verl_lite's environment active:
-#   sbatch --nodes=4 --gpus-per-node=8 multi_node.sbatch [--config-name NAME] OVERRIDES...
+#   sbatch --nodes=4 --gpus-per-node=8 --cpus-per-task=64 --mem=384G multi_node.sbatch [--config-name NAME] OVERRIDES...
 #SBATCH --job-name=verl_lite
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1

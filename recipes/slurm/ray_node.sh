@@ -13,7 +13,7 @@ stop() {
   rm -rf "$folder"
 }
 trap stop EXIT
-trap '' USR1  # The warning is for the trainer, which needs Ray in order to save.
+trap '' USR1 TERM  # These warnings are for the trainer, which needs Ray in order to save.
 
 # The address at which Slurm reaches this node. Where the node's own name means loopback to it, Ray chooses.
 node_address() {
@@ -44,7 +44,10 @@ fi
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1 RAY_worker_niceness=0
 export RAY_enable_worker_prestart=0 RAY_prestart_worker_first_driver=0
 : > "$folder/start.log"
-setsid "$python" -m ray.scripts.scripts start "${options[@]}" >> "$folder/start.log" 2>&1 < /dev/null &
+# Ray's processes handle SIGTERM themselves, so only a mask that they inherit keeps it from them.
+deaf='import os, signal, sys; signal.pthread_sigmask(signal.SIG_BLOCK, [15]); os.execv(sys.executable, sys.argv[1:])'
+setsid "$python" -c "$deaf" "$python" -m ray.scripts.scripts start "${options[@]}" \
+  >> "$folder/start.log" 2>&1 < /dev/null &
 ray=$!
 until grep -q 'will now block' "$folder/start.log"; do
   kill -0 "$ray" 2> /dev/null || exit 1

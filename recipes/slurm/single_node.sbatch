@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Trains on one node. With verl_lite's environment active:
-#   sbatch --gpus-per-node=8 single_node.sbatch [--config-name NAME] OVERRIDES...
+#   sbatch --gpus-per-node=8 --cpus-per-task=64 --mem=384G single_node.sbatch [--config-name NAME] OVERRIDES...
 #SBATCH --job-name=verl_lite
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1

@@ -94,6 +94,22 @@ def test_gpus_are_asked_for_once_and_not_for_a_cpu_run(dry_run, words, asked):
     assert [line for line in directives(dry_run(*words)) if "gpu" in line] == asked
 
 
+@pytest.mark.parametrize(
+    ("words", "asked"),
+    [
+        (["trainer.n_gpus_per_node=8"], ["--cpus-per-task=64", "--mem=384G"]),
+        (["--sbatch=--gres=gpu:h100:4"], ["--cpus-per-task=32", "--mem=192G"]),
+        (["--sbatch=--gpus=4", "trainer.nnodes=2"], ["--cpus-per-task=16", "--mem=96G"]),
+        (["--sbatch=--exclusive"], ["--cpus-per-task=8", "--mem=0"]),
+        (["--cpus-per-task=3", "--mem=5G"], ["--cpus-per-task=3", "--mem=5G"]),
+        (["--sbatch=--cpus-per-gpu=3", "--sbatch=--mem-per-gpu=5G"], ["--cpus-per-gpu=3", "--mem-per-gpu=5G"]),
+    ],
+)
+def test_cpus_and_memory_follow_the_gpus_unless_they_are_given(dry_run, words, asked):
+    found = directives(dry_run("trainer.device=cuda", *words))
+    assert [line for line in found if line.startswith(("--cpus", "--mem"))] == asked
+
+
 def test_a_run_that_would_start_over_is_not_requeued(dry_run):
     assert directives(dry_run("trainer.resume_mode=disable"))[-1] == "--no-requeue"
 

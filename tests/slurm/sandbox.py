@@ -46,14 +46,14 @@ class Sandbox:
             "PYTHONPATH": f"{ROOT}:{self.folder}",
             "HOME": str(self.home),
             "RAY_TMPDIR": str(self.folder),
-            "GLOO_SOCKET_IFNAME": "lo",
             "LANG": "C.UTF-8",
         }
         setup = ["ip link set lo up", *(f"ip addr add {address}/8 dev lo" for address in ADDRESSES), "echo up", "read"]
         command = ["unshare", "--net", "bash", "-c", " && ".join(setup)]
         self._holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         assert self._holder.stdout.readline() == "up\n"
-        self._namespace = f"/proc/{self._holder.pid}/ns/net"
+        self.holder_pid = self._holder.pid
+        self._namespace = f"/proc/{self.holder_pid}/ns/net"
 
     def start(self, *command, log, env=None):
         with open(log, "a") as output:

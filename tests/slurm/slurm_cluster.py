@@ -24,12 +24,17 @@ TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=100
+GresTypes=gpu
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
-NodeName=node1 NodeHostname={host} NodeAddr={addresses[0]} Port=17001 CPUs=8
-NodeName=node2 NodeHostname={host} NodeAddr={addresses[1]} Port=17002 CPUs=8
-PartitionName=main Nodes=node1,node2 Default=YES State=UP
+NodeName=node1 NodeHostname={host} NodeAddr={addresses[0]} Port=17001 CPUs=32 RealMemory=300000 Gres=gpu:2
+NodeName=node2 NodeHostname={host} NodeAddr={addresses[1]} Port=17002 CPUs=32 RealMemory=300000 Gres=gpu:2
+PartitionName=main Nodes=node1,node2 Default=YES State=UP GraceTime=120
+PartitionName=urgent Nodes=node1,node2 PriorityTier=9
 """
 
 
@@ -39,6 +44,7 @@ def start_slurm(sandbox):
         (folder / name).mkdir(parents=True)
     host, log = socket.gethostname().partition(".")[0], folder / "daemons.log"
     (folder / "slurm.conf").write_text(CONFIG.format(host=host, folder=folder, addresses=ADDRESSES))
+    (folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")  # Any device file will do.
     (folder / "munge.key").touch(0o600)
     (folder / "munge.key").write_bytes(os.urandom(128))
     sandbox.env["SLURM_CONF"] = str(folder / "slurm.conf")
@@ -49,7 +55,7 @@ def start_slurm(sandbox):
     sandbox.start("slurmctld", "-D", log=log)
     for node in ("node1", "node2"):
         sandbox.start("slurmd", "-D", "-N", node, log=log)
-    wait_until(lambda: sandbox.run("sinfo", "-hN", "-o%t", check=False).split() == ["idle"] * 2, 30, log.read_text)
+    wait_until(lambda: sandbox.run("sinfo", "-hNpmain", "-o%t", check=False).split() == ["idle"] * 2, 30, log.read_text)
 
 
 @dataclass

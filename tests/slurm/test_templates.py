@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -21,6 +22,8 @@ ODD_OVERRIDE = "trainer.project_name='" + ODD_NAME.replace("'", "\\'") + "'"
 WITNESS = """
 import json, os, pathlib
 seen = {name: os.environ.get(name) for name in ("HOME", "SLURMD_NODENAME")}
+allocation = [os.environ.get(f"SLURM_{name}_ON_NODE") for name in ("CPUS", "GPUS")]
+pathlib.Path(__file__).with_name(f"allocation-{os.environ['RANK']}.json").write_text(json.dumps(allocation))
 pathlib.Path(__file__).with_name(f"seen-{os.environ['RANK']}.json").write_text(json.dumps(seen))
 """
 WITH_WITNESS = "actor_rollout_ref.model.external_lib=witness"
@@ -127,19 +130,38 @@ def test_the_single_node_template_trains_and_a_cancelled_job_is_not_requeued(slu
     assert saved_config(tmp_path)["trainer"]["project_name"] == ODD_NAME
     assert seen_by(slurm, 0)["HOME"] == str(slurm.home)
 
-    slurm.run("scancel", job.id)  # It signals Ray too, and the trainer must not wait for it.
+    slurm.run("scancel", job.id)  # Every process of the job gets SIGTERM, Ray's too.
 
     assert job.exit_code() == 128 + signal.SIGTERM, job.log()
-    assert "Stopped by SIGTERM" in job.log() and "Requeueing" not in job.log()
+    assert f"Stopped by SIGTERM. Saved {tmp_path}/global_step_" in job.log() and "Requeueing" not in job.log()
+
+
+@pytest.mark.parametrize("template", ["single_node", "multi_node"])
+def test_a_preempted_job_saves_in_its_grace_time_and_is_requeued(slurm, tiny, tmp_path, template):
+    job = by_hand(slurm, template, tiny.overrides(tmp_path, ENDLESS))
+    job.wait_until(lambda: steps_done(tmp_path))
+    slurm.run("sbatch", "--partition=urgent", "--exclusive", "--nodes=2", "--wrap=true")
+    job.wait_until(lambda: "Requeueing job" in job.log())
+    assert f"Saved {tmp_path}/global_step_" in job.log() and not (tmp_path / "failure.json").exists()
+    job.wait_until(lambda: "Resumed from" in job.log())
+
+
+def test_every_node_gets_its_whole_allocation_and_a_thin_one_is_warned_of(slurm, tiny, tmp_path):
+    """The job's GPUs are a total, which the other nodes alone cannot meet."""
+    overrides = tiny.overrides(tmp_path, WITH_WITNESS, "trainer.total_training_steps=1")
+    job = Job.queued_by(slurm, "sbatch", "--gpus=4", "--exclusive", TEMPLATES / "multi_node.sbatch", *overrides)
+    assert job.exit_code() == 0, job.log()
+    assert [json.loads((slurm.folder / f"allocation-{rank}.json").read_text()) for rank in (0, 1)] == [["32", "2"]] * 2
+    assert "32 CPUs and 3200 MiB a node are little for 2 GPU(s)" in job.log()
 
 
 def test_a_node_whose_ray_cannot_start_ends_the_job_with_the_reason(slurm, tmp_path):
     python = tmp_path / "python"
     python.write_text(
-        '#!/bin/sh\ncase "$*" in *--address=*) echo "no Ray on this node"; exit 1;; esac\nexec python "$@"\n'
+        '#!/bin/sh\ncase "$*" in *--address=*) echo "no Ray on this node"; exit 1;; esac\nexec "$REAL" "$@"\n'
     )
     python.chmod(0o755)
-    job = by_hand(slurm, "multi_node", [], env={"VERL_LITE_PYTHON": str(python)})
+    job = by_hand(slurm, "multi_node", [], env={"VERL_LITE_PYTHON": str(python), "REAL": sys.executable})
     assert job.exit_code() == 2, job.log()
     assert "no Ray on this node\nfailed on node2" in job.log()
     assert "Ray started on 0 of 1 node(s)" in job.log().splitlines()[-1]

@@ -8,12 +8,14 @@ import subprocess
 import sys
 
 from verl_lite.cli.common import add_config_arguments, config_from
-from verl_lite.config.schema import Config
+from verl_lite.config.plan import ceil_div
+from verl_lite.config.schema import Config, TrainerConfig
 from verl_lite.errors import ClusterError, ConfigError
 from verl_lite.resources import shipped_folder
 
 log = logging.getLogger("verl_lite")
 SBATCH_OPTIONS = ("time", "partition", "account", "qos", "cpus-per-task", "mem", "job-name", "output")
+CPUS_A_GPU, GIB_A_GPU = 8, 48
 PYTHON_LINE = "python=${VERL_LITE_PYTHON:-python}"
 
 
@@ -51,12 +53,30 @@ def _sbatch_options(arguments: argparse.Namespace, config: Config) -> list[str]:
             raise ConfigError(f"{option}: set trainer.nnodes instead, so that the batch sizes are checked against it.")
     trainer = config.trainer
     implied = [f"--nodes={trainer.nnodes}", f"--job-name={trainer.experiment_name}"]
-    if trainer.device != "cpu" and not any(re.match(r"--gpus|--gres=.*gpu|-G", option) for option in given):
-        implied.append(f"--gpus-per-node={trainer.n_gpus_per_node or 1}")
+    if trainer.device != "cpu":
+        implied += _resources_for_gpus(trainer, given)
     if trainer.resume_mode != "auto":
         log.warning(f"With trainer.resume_mode={trainer.resume_mode} a requeue would start over: adding --no-requeue.")
         implied.append("--no-requeue")
     return implied + given
+
+
+def _resources_for_gpus(trainer: TrainerConfig, given: list[str]) -> list[str]:
+    """A site's default memory is often a few GB, even for a job that has the node to itself."""
+
+    def asked(pattern: str) -> str | None:
+        return next((option for option in reversed(given) if re.match(pattern, option)), None)
+
+    request, gpus = asked(r"--gpus|--gres=.*gpu|-G"), trainer.n_gpus_per_node
+    if not gpus and (count := re.search(r"(?:gpu(?::\w+)?:|[=:G] ?)(\d+)(?:,|$)", request or "")):
+        gpus = ceil_div(int(count[1]), trainer.nnodes if re.match(r"--gpus=|-G", request or "") else 1)
+    gpus = gpus or 1
+    options = [] if request else [f"--gpus-per-node={gpus}"]
+    if not asked(r"--cpus-per-|-c"):
+        options.append(f"--cpus-per-task={CPUS_A_GPU * gpus}")
+    if not asked(r"--mem(=|-per-)"):
+        options.append("--mem=0" if asked(r"--exclusive$") else f"--mem={GIB_A_GPU * gpus}G")
+    return options
 
 
 def _trainer_arguments(arguments: argparse.Namespace) -> list[str]:
@@ -73,6 +93,8 @@ def _fill_template(config: Config, options: list[str], trainer_arguments: list[s
     body[body.index(PYTHON_LINE)] = f'set -- {words} "$@"\npython={shlex.quote(sys.executable)}'
     directives += [f"#SBATCH {shlex.quote(option)}" for option in options]
     by_name = {line.replace("'", "").partition("=")[0]: line for line in directives}
+    if "#SBATCH --cpus-per-gpu" in by_name:  # sbatch refuses the two together.
+        del by_name["#SBATCH --cpus-per-task"]
     return "\n".join([lines[0], *by_name.values(), *body, ""])
 
 
