@@ -10,12 +10,19 @@ Logger = Literal["console", "file", "tensorboard", "wandb", "mlflow"]
 
 
 class DataConfig(Section):
-    train_files: Files = key(["~/data/rlhf/gsm8k/train.parquet"], "Parquet, JSONL, JSON, CSV or TSV files, or globs.")
+    train_files: Files = key(
+        ["~/data/rlhf/gsm8k/train.parquet"], "Parquet, JSON(L), CSV or TSV files, folders or globs."
+    )
     val_files: Files | None = key(["~/data/rlhf/gsm8k/test.parquet"], "The same for validation; null or [] is none.")
     train_max_samples: int = key(-1, "Use at most this many training rows; -1 is all.")
     val_max_samples: int = key(-1, "Use at most this many validation rows; -1 is all.")
     prompt_key: str = key("prompt", "The column that holds messages or text.")
     answer_key: str | None = key(None, "A flat table's answer column, in place of `reward_model.ground_truth`.")
+    ground_truth_as: Literal["text", "stored"] = key(
+        "text", "`text` gives the reward function a number as a string; `stored` gives each value as the file holds it."
+    )
+    encoding: str | None = key(None, "The encoding of the text data files; null detects it for each file.")
+    max_row_mb: Positive = key(256, "A data file with a larger row than this many MiB is refused.")
     reward_fn_key: str = key("data_source", "The column that chooses the scorer.")
     default_data_source: str = key("default", "The data source of rows that name none.")
     use_chat_template: bool | None = key(
@@ -90,6 +97,7 @@ class RewardConfig(Section):
     timeout_s: Positive = key(60, "The limit for one call of the reward function.")
     on_error: Literal["fail", "skip"] = key("fail", "`skip` leaves a response with no score out, and counts it.")
     num_workers: Count = key(8, "The most reward processes.")
+    keep_special_tokens: bool = key(False, "Show the reward a response's special tokens, such as `<think>`.")
     custom_reward_function: RewardFunctionConfig = RewardFunctionConfig()
     reward_manager: RewardManagerConfig = RewardManagerConfig()
     reward_kwargs: RewardShapingConfig = RewardShapingConfig()
