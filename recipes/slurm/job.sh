@@ -31,8 +31,10 @@ start_ray() {
   launch_nodes head 1 "${node[@]}"
   RAY_ADDRESS=$(sed -n 's/^ready //p' "$job_folder/head.log")
   if ((others)); then
+    # A step that names no GPUs is given the job's total by the controller, so there it names a node's share.
     launch_nodes others "$others" "${step[@]}" --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" \
-      --whole --export=ALL --kill-on-bad-exit=0 --wait=0 "${node[@]}" "$RAY_ADDRESS"
+      --whole --export=ALL --kill-on-bad-exit=0 --wait=0 ${SLURM_GPUS:+"--gpus-per-node=$gpus"} \
+      "${node[@]}" "$RAY_ADDRESS"
   fi
   # The head runs under another HOME (see ray_node.sh). This gives its workers the real one back.
   RAY_JOB_CONFIG_JSON_ENV_VAR=$("$python" -c \
@@ -80,7 +82,7 @@ watch_for_preemption() {
   local lifeline
   exec {lifeline}> >(
     drop_lifelines
-    "${step[@]}" --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" --job-name=preemption cat &> /dev/null ||
+    "${step[@]}" --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" --gres=none --job-name=preemption cat &> /dev/null ||
       if scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]'; then kill -USR1 $$; fi
   )
   lifelines+=("$lifeline") launchers+=($!)

@@ -45,8 +45,10 @@ export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1 RAY_worker_niceness=0
 export RAY_enable_worker_prestart=0 RAY_prestart_worker_first_driver=0
 : > "$folder/start.log"
 # Ray's processes handle SIGTERM themselves, so only a mask that they inherit keeps it from them.
-deaf='import os, signal, sys; signal.pthread_sigmask(signal.SIG_BLOCK, [15]); os.execv(sys.executable, sys.argv[1:])'
-setsid "$python" -c "$deaf" "$python" -m ray.scripts.scripts start "${options[@]}" \
+deaf='import os, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+os.execv(sys.executable, [sys.executable, *sys.argv[1:]])'
+setsid "$python" -c "$deaf" -m ray.scripts.scripts start "${options[@]}" \
   >> "$folder/start.log" 2>&1 < /dev/null &
 ray=$!
 until grep -q 'will now block' "$folder/start.log"; do

@@ -22,7 +22,8 @@ class VllmRollout:
     ) -> None:
         with torch.device("meta"):
             self._model = empty_model(AutoModelForCausalLM, load_model_config(source), source.trust_remote_code)
-        self._repacks_head = device.type == "cpu" and getattr(self._model.config, "tie_word_embeddings", False)
+        self._on_cpu = device.type == "cpu"
+        self._repacks_head = self._on_cpu and getattr(self._model.config, "tie_word_embeddings", False)
         self._asleep = self._has_weights = False
         self._context, self._version = config.max_model_len or context, 0
         self._unfinished: dict[int, Pending] = {}
@@ -75,6 +76,8 @@ class VllmRollout:
             torch.cuda.empty_cache()  # vLLM maps its memory outside torch's allocator.
             self._llm.wake_up(tags=["weights"])
         stream = AccountedWeights(weights, state_of(self._model))
+        if self._on_cpu:
+            self._llm.apply_model(vllm_setup.forget_expert_kernels)
         with vllm_setup.every_weight_loaded():
             renamed = under_checkpoint_names(self._model, stream)
             self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": renamed})

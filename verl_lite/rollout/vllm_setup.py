@@ -108,6 +108,13 @@ def repack_output_layer(model: Any) -> None:
         head.quant_method.process_weights_after_loading(head)
 
 
+def forget_expert_kernels(model: Any) -> None:
+    """On CPU a reload packs the experts' weights only where it has to build their kernel, which reads them packed."""
+    for module in model.modules():
+        if getattr(getattr(module, "quant_method", None), "moe_kernel", None) is not None:
+            module.quant_method.moe_kernel = None
+
+
 def drawn_so_far(engine: Any, name: str) -> tuple[Sequence[int], Sequence[Any]]:
     """An in-process engine returns nothing for an aborted request, and streaming would cost Python for every token."""
     state = engine.output_processor.request_states[name]
