@@ -151,6 +151,7 @@ def _start_private_ray() -> None:
     ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported.
     own = {"HOME": home, janitor.MARK: home, "PYTHONUSERBASE": site.getuserbase()}
     with _environment(PRIVATE_RAY_ENV | own), _deaf_to_slurms_sigterm():
+        ray._raylet.Config.initialize("")  # Ray 2.52 has read RAY_AUTH_MODE at its import, and this reads it again.
         ray.init(address="local", num_cpus=usable_cpus(), include_dashboard=False, logging_level=logging.ERROR)
 
 
