@@ -5,10 +5,16 @@ from itertools import count
 import pytest
 
 from tests.runs import Run
-from verl_lite import load_config
+from verl_lite import load_config, redaction
 
 # Tiny models gain nothing from threads, and lose a lot when the cores are shared.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def no_secret_outlives_its_test():
+    yield
+    redaction._masks.clear()
 
 
 @pytest.fixture(scope="session")

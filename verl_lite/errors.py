@@ -4,6 +4,8 @@ import signal as signals
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from verl_lite.redaction import printable, redact, redact_values
+
 FailureKind = Literal["raised", "died", "deadlock", "stalled", "node_lost", "reward", "diverged"]
 
 
@@ -11,6 +13,9 @@ class VerlLiteError(Exception):
     """An error whose message is complete, so the command line prints it without a traceback."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class RefusedError(VerlLiteError):
@@ -53,8 +58,11 @@ class Failure:
     signal: str | None = None
     stacks: dict[Any, str] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.message = redact(self.message)
+
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return redact_values(asdict(self))
 
     def __str__(self) -> str:
         facts = {"rank": self.rank, "host": self.host, "pid": self.pid, "method": self.method, "step": self.step}

@@ -4,6 +4,8 @@ import os
 import sys
 from typing import Any, TextIO
 
+from verl_lite.redaction import printable
+
 
 def on_a_terminal() -> bool:
     return sys.stdout is not None and not sys.stdout.closed and sys.stdout.isatty()
@@ -11,6 +13,7 @@ def on_a_terminal() -> bool:
 
 def write_line(text: str, stream: TextIO) -> None:
     """tqdm keeps a progress bar whole, but under one lock, with which a blocked stdout would silence stderr too."""
+    text = printable(text)
     if on_a_terminal():
         from tqdm import tqdm
 

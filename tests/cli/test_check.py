@@ -10,7 +10,9 @@ import yaml
 from tests.runs import ACTOR, ROLLOUT
 from verl_lite.cli import train
 from verl_lite.cli.main import main
+from verl_lite.config.keys import value_in
 
+ENV_VARS = "ray_kwargs.ray_init.runtime_env.env_vars"
 TOO_SMALL = ["trainer.n_gpus_per_node=8", f"{ROLLOUT}.log_prob_micro_batch_size=4"]
 
 
@@ -52,3 +54,33 @@ def test_cfg_job_prints_the_resolved_config(capsys):
 def test_an_unknown_key_suggests_the_nearest(capsys):
     assert train.main(["+trainer.total_epoch=3"]) == 2
     assert "trainer.total_epochs" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_reward_file_that_fails_with_a_secret_shows_neither_it_nor_escape_codes(tiny, tmp_path, capsys, flags):
+    (tmp_path / "reward.py").write_text("import os\nraise ValueError('\\x1b[2J' + os.environ['HF_TOKEN'])")
+    words = [f"custom_reward_function.path={tmp_path}/reward.py", f"{ENV_VARS}.HF_TOKEN=written-out"]
+    assert main(["check", *flags, *tiny.overrides(tmp_path / "run", "~reward.custom_reward_function", *words)]) == 2
+    output = "".join(capsys.readouterr())
+    assert r"ValueError: \x1b[2J***" in output and "written-out" not in output and "\x1b" not in output
+
+
+def test_the_banner_holds_no_escape_code(tiny, tmp_path, capsys):
+    assert main(["check", *tiny.overrides(f"'{tmp_path}/\x1b[2J'")]) == 0
+    assert rf"{tmp_path}/\x1b[2J" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("flags", "home"), [([], "${oc.env:HOME}"), (["--resolve"], "/home/someone")])
+def test_cfg_job_prints_no_secret(capsys, monkeypatch, flags, home):
+    monkeypatch.setenv("HOME", "/home/someone")
+    monkeypatch.setenv("KEY", "from-variable")
+    override = f"{ENV_VARS}={{A: '${{oc.env:KEY}}', B: '${{oc.env:HOME}}', HF_TOKEN: written-out}}"
+    assert train.main(["--cfg", "job", *flags, override]) == 0
+    printed = value_in(yaml.safe_load(capsys.readouterr().out), ENV_VARS)
+    assert printed == {"A": "${oc.env:KEY}", "B": home, "HF_TOKEN": "***"}
+
+
+def test_an_unknown_option_is_quoted_without_its_secret(capsys):
+    with pytest.raises(SystemExit):
+        train.main(["--api-key=written-out"])
+    assert capsys.readouterr().err.endswith("unrecognized arguments: --api-key=***\n")

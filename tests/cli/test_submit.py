@@ -10,15 +10,18 @@ from verl_lite.cli.main import main
 from verl_lite.cli.submit import PYTHON_LINE
 from verl_lite.resources import shipped_folder
 
+KWARGS = "reward.custom_reward_function.reward_kwargs"
+LITERAL = f"{KWARGS}={{password: abc}}"
 ODD = ["trainer.project_name='a  \"b\" $HOME `id` it\\'s *'", "trainer.experiment_name=${trainer.device}"]
 
 
 @pytest.fixture
 def sbatch(tmp_path, monkeypatch):
-    """The folder in which the stand-in leaves its `script` and its `options`."""
+    """The folder in which the stand-in leaves its `script`, its `options` and the first `secret`."""
     program = tmp_path / "sbatch"
     program.write_text(
         f"#!/bin/sh\ncat > {tmp_path}/script\nprintf '%s\\n' \"$@\" > {tmp_path}/options\n"
+        f'printf %s "$VERL_LITE_SECRET_1" > {tmp_path}/secret\n'
         'case "$*" in *=nowhere*) echo "invalid partition" >&2; exit 1;; esac\necho Submitted batch job 7\n'
     )
     program.chmod(0o755)
@@ -34,6 +37,11 @@ def dry_run(tiny, sbatch, capsys):
         return capsys.readouterr().out
 
     return run
+
+
+def handed_on(script):
+    echo = script.partition("\nrecipes=")[0] + '\nprintf "%s\\0" "$python" "$@"'
+    return subprocess.run(["bash", "-c", echo], capture_output=True, check=True).stdout.decode().split("\0")[:-1]
 
 
 def directives(script):
@@ -117,8 +125,7 @@ def test_a_run_that_would_start_over_is_not_requeued(dry_run):
 def test_the_shell_hands_on_the_arguments_and_this_python_unchanged(dry_run, sbatch):
     (sbatch / "my run.yaml").write_text("trainer: {seed: 3}\n")
     script = dry_run("--config-path", str(sbatch), "--config-name", "my run", *ODD)
-    echo = script.partition("\nrecipes=")[0] + '\nprintf "%s\\0" "$python" "$@"'
-    words = subprocess.run(["bash", "-c", echo], capture_output=True, text=True, check=True).stdout.split("\0")[:-1]
+    words = handed_on(script)
     assert words[:3] == [sys.executable, "--config-name=my run", f"--config-path={sbatch}"]
     assert words[-2:] == ODD
 
@@ -136,3 +143,31 @@ def test_a_refusing_or_missing_sbatch_is_reported(tiny, sbatch, capfd, monkeypat
 def test_the_templates_ask_for_the_warning_signal(name):
     template = (shipped_folder("recipes") / "slurm" / f"{name}.sbatch").read_text()
     assert "--signal=B:USR1@300" in directives(template) and PYTHON_LINE in template
+
+
+def test_a_name_with_a_newline_or_an_escape_code_stays_one_word(dry_run, sbatch):
+    name = f'trainer.experiment_name="é\'\\x\ntouch {sbatch}/ran\r\n\x1b[2J"'
+    script = dry_run(name)
+    assert all(line.isprintable() and not line.startswith("touch") for line in script.split("\n"))
+    assert handed_on(script)[-1] == name
+    assert not (sbatch / "ran").exists()
+
+
+def test_a_literal_secret_travels_in_the_environment_and_not_in_the_script(tiny, sbatch, monkeypatch):
+    monkeypatch.setenv("KEY", "from-variable")
+    words = [f"{KWARGS}.token=${{oc.env:KEY}}", "trainer.experiment_name=${oc.env:KEY}", LITERAL]
+    export = "--export=ALL,HF_TOKEN=exported"
+    assert main(["submit", "--config-only", f"--sbatch={export}", *tiny.overrides(sbatch / "run", *words)]) == 0
+    script = (sbatch / "script").read_text()
+    assert not any(secret in script for secret in ("from-variable", "abc", "exported"))
+    assert export in (sbatch / "options").read_text()
+    monkeypatch.setenv("VERL_LITE_SECRET_1", (sbatch / "secret").read_text())
+    assert handed_on(script)[-3:] == words
+
+
+def test_a_secret_that_would_not_reach_the_job_is_pointed_out(sbatch, capsys):
+    assert main(["submit", "--config-only", "--dry-run", LITERAL]) == 0
+    script, warnings = capsys.readouterr()
+    assert f"export VERL_LITE_SECRET_1={KWARGS}=..." in warnings and "abc" not in script + warnings
+    assert main(["submit", "--config-only", "--sbatch=--export=NONE", LITERAL]) == 2
+    assert "Add ALL to --export" in capsys.readouterr().err and not (sbatch / "script").exists()

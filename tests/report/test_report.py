@@ -108,3 +108,23 @@ def test_a_folder_that_is_no_run_is_refused(tmp_path):
     with pytest.raises(RefusedError, match="absent is not a run folder: there is no such folder"):
         write_report([make_run(tmp_path / "run"), tmp_path / "absent"])
     assert not list(tmp_path.rglob("*.html"))
+
+
+@pytest.mark.parametrize("ending", ["", "\nbroken: [\n"])
+def test_a_secret_that_an_older_run_wrote_out_is_masked(tmp_path, ending):
+    folders = [make_run(tmp_path / name) for name in ("a", "b")]
+    for folder in folders:
+        secret = f"pass<&>word-{folder.name}"
+        (folder / "config.yaml").write_text(f"reward_kwargs:\n  api_key: {secret}\n  max_tokens: 77\n{ending}")
+        (folder / "failure.json").write_text(json.dumps({"kind": "reward", "message": f"401 {secret}"}))
+        write_lines(folder / "events.jsonl", [{"kind": "failure", "message": secret}])
+        write_lines(folder / "metrics.jsonl", [{"step": 1, f"timing_s/{secret}": 1}])
+    text = " ".join(Page(write_report(folders)).texts)
+    assert "word-" not in text and "401 ***" in text and "max_tokens: 77" in text
+
+
+def test_control_characters_are_shown_as_escapes(tmp_path):
+    text = "a\x1b[2J\x00\u202eb"
+    write_lines(tmp_path / "metrics.jsonl", [{"step": 1, f"timing_s/{text}": 1}])
+    write_lines(tmp_path / "samples.jsonl", [{"step": 1, "split": "train", "input": "", "output": text}])
+    assert Page(write_report([tmp_path])).texts.count(r"a\x1b[2J\x00\u202eb") == 2

@@ -2,6 +2,7 @@ import json
 import logging
 import math
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from verl_lite import load_config
 from verl_lite.config.schema import Config
 from verl_lite.errors import ConfigError
 from verl_lite.tracking import loggers as loggers_module
@@ -153,12 +155,59 @@ def test_mlflow(tmp_path, monkeypatch, warnings, store):
     assert len(client.search_runs(experiments)) == 3
 
 
+@pytest.mark.parametrize("name", ["file", "tensorboard", "wandb", "mlflow"])
+def test_no_logger_gets_a_secret(tmp_path, monkeypatch, warnings, name):
+    client = pytest.importorskip({"file": "json"}.get(name, name))
+    monkeypatch.setenv("JUDGE_KEY", "from-variable")
+    kwargs = "reward.custom_reward_function.reward_kwargs"
+    overrides = [f"trainer.logger={name}", f"{kwargs}.api_key=${{oc.env:JUDGE_KEY}}", f"{kwargs}.password=written-out"]
+    monkeypatch.setattr(sys, "argv", ["main_ppo", *overrides])
+    try:
+        loggers = Loggers(load_config(overrides), tmp_path)
+        loggers.log(1, {"reward/written-out": 1})
+        loggers.log_generations(1, [{"input": "written-out", "output": "from-variable", "score": 1}])
+        loggers.close()
+    finally:
+        getattr(client, "teardown", lambda: None)()
+    assert len(warnings()) == 1  # It is about the literal secret.
+    written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert b"written-out" not in written and b"from-variable" not in written
+    assert b"***" in written and (name == "file" or b"${oc.env:JUDGE_KEY}" in written)
+
+
+def test_a_copied_run_leaves_the_originals_mlflow_artifacts_alone(tmp_path):
+    mlflow = pytest.importorskip("mlflow")
+    train_and_resume("mlflow", original := tmp_path / "original")
+    shutil.copytree(original, tmp_path / "copy")
+    loggers = Loggers(config_with("mlflow"), tmp_path / "copy")
+    loggers.log_generations(4, SAMPLES)
+    loggers.close()
+    assert [path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("step_4.json")] == ["copy"]
+    client, run_id = (
+        mlflow.MlflowClient(f"sqlite:///{original}/mlflow.db"),
+        (original / "mlflow_run_id.txt").read_text(),
+    )
+    assert len(client.list_artifacts(run_id, "val/generations")) == 2
+
+
+@pytest.mark.parametrize(("transfer", "continues"), [(shutil.copytree, False), (shutil.move, True)])
+def test_in_a_shared_store_a_copy_is_a_new_run_and_a_moved_folder_is_not(tmp_path, monkeypatch, transfer, continues):
+    pytest.importorskip("mlflow")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "store").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    train_and_resume("mlflow", tmp_path / "a")
+    first = (tmp_path / "a" / "mlflow_run_id.txt").read_text()
+    transfer(tmp_path / "a", tmp_path / "b")
+    Loggers(config_with("mlflow"), tmp_path / "b").close()
+    assert ((tmp_path / "b" / "mlflow_run_id.txt").read_text() == first) == continues
+
+
 @pytest.mark.parametrize(("blocked", "expected"), [("", "could not start"), ("log.jsonl", "failed")])
 def test_a_failing_logger_warns_once_and_the_others_go_on(tmp_path, monkeypatch, warnings, blocked, expected):
     (tmp_path / "logs" / blocked).mkdir(parents=True) if blocked else (tmp_path / "logs").touch()
     monkeypatch.setenv("VERL_FILE_LOGGER_PATH", str(tmp_path / "logs" / "log.jsonl"))
     steps = []
-    healthy = type("Healthy", (), {"log": lambda _, step, metrics: steps.append(step), "close": lambda _: None})
+    healthy = type("Healthy", (), {"log": lambda _, step, metrics: steps.append(step), "close": lambda *_: None})
     monkeypatch.setitem(loggers_module.BACKENDS, "wandb", lambda *_: healthy())
     loggers = Loggers(config_with("file", "wandb"), tmp_path)
     for step in range(3):

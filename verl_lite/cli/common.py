@@ -4,11 +4,14 @@ import argparse
 import logging
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 
 from verl_lite.config.loading import load_config
 from verl_lite.config.schema import Config
+from verl_lite.config.secrets import masked_line
 from verl_lite.errors import RefusedError, StoppedError, VerlLiteError
+from verl_lite.redaction import one_line
 from verl_lite.streams import write_line
 
 
@@ -22,7 +25,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argpar
     """Overrides may stand before, between and after the options."""
     arguments, rest = parser.parse_known_args(argv)
     if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        parser.error(one_line(f"unrecognized arguments: {masked_line(' '.join(rest))}"))
     if rest:
         arguments.overrides += rest
     return arguments
@@ -43,6 +46,8 @@ def exit_code_of(command: Callable[[], int | None]) -> int:
         error: VerlLiteError = StoppedError(signal.SIGINT)
     except VerlLiteError as raised:
         error = raised
+    except Exception:  # Python would print it as it is, with any secret or escape code in it.
+        error = VerlLiteError(traceback.format_exc().rstrip())
     finally:
         log.removeHandler(handler)
     sys.stdout.flush()

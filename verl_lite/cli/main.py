@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from verl_lite.cli.common import add_config_arguments, config_from, exit_code_of
 from verl_lite.cli.submit import add_submit_arguments, submit
 from verl_lite.config.plan import describe_plan, plan_summary
 from verl_lite.errors import RefusedError
+from verl_lite.streams import write_line
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,7 +63,7 @@ def _check(arguments: argparse.Namespace) -> None:
         if arguments.json:
             print(json.dumps({"ok": False, "error": str(error)}, indent=2))
         raise
-    print(json.dumps({"ok": True} | summary, indent=2) if arguments.json else text)
+    write_line(json.dumps({"ok": True} | summary, indent=2) if arguments.json else text, sys.stdout)
 
 
 def _data(arguments: argparse.Namespace) -> None:
@@ -69,7 +71,7 @@ def _data(arguments: argparse.Namespace) -> None:
 
     out = arguments.out.expanduser()
     for name, rows in prepare_gsm8k(out, arguments.source and arguments.source.expanduser()).items():
-        print(f"Wrote {rows} rows to {out / name}")
+        write_line(f"Wrote {rows} rows to {out / name}", sys.stdout)
 
 
 def _export(arguments: argparse.Namespace) -> None:
@@ -77,10 +79,10 @@ def _export(arguments: argparse.Namespace) -> None:
 
     checkpoint, out = arguments.checkpoint.expanduser(), arguments.out.expanduser()
     used = export_checkpoint(checkpoint, out, arguments.adapter, arguments.base_model, arguments.trust_remote_code)
-    print(f"Exported {used} to {out}")
+    write_line(f"Exported {used} to {out}", sys.stdout)
 
 
 def _report(arguments: argparse.Namespace) -> None:
     from verl_lite.report import write_report
 
-    print(f"Wrote {write_report(arguments.run_dirs)}")
+    write_line(f"Wrote {write_report(arguments.run_dirs)}", sys.stdout)

@@ -2,15 +2,20 @@
 
 import argparse
 import logging
+import os
 import re
 import shlex
 import subprocess
 import sys
+from itertools import filterfalse
 
 from verl_lite.cli.common import add_config_arguments, config_from
 from verl_lite.config.plan import ceil_div
 from verl_lite.config.schema import Config, TrainerConfig
+from verl_lite.config.secrets import masked_line, shareable
+from verl_lite.config.sources import holds_secret
 from verl_lite.errors import ClusterError, ConfigError
+from verl_lite.redaction import redact
 from verl_lite.resources import shipped_folder
 
 log = logging.getLogger("verl_lite")
@@ -38,8 +43,31 @@ def submit(arguments: argparse.Namespace) -> None:
         from verl_lite.preflight.settle import settle_paths
 
         check_inputs(settle_paths(config))  # A login node says nothing about the job's hardware.
-    script = _fill_template(config, options, _trainer_arguments(arguments))
-    print(script if arguments.dry_run else _queue(script, options), end="")
+    words, variables = _trainer_arguments(arguments)
+    # Slurm keeps the script, and users save what --dry-run prints. The options and the environment go to sbatch alone.
+    public = [_job_name(shareable(config)["trainer"]["experiment_name"]), *filter(_is_public, options)]
+    script = _fill_template(config, public, words)
+    if arguments.dry_run:
+        for name, override in variables.items():
+            log.warning(f"The script leaves a secret out. Before sbatch, export {name}={_without_value(override)}")
+        for option in filterfalse(_is_public, options):
+            log.warning(f"The script leaves a secret out. Give sbatch {masked_line(option)} yourself.")
+        print(script, end="")
+    else:
+        print(_queue(script, [_job_name(config.trainer.experiment_name), *options], variables), end="")
+
+
+def _job_name(experiment_name: str) -> str:
+    """A directive is one line, and sbatch takes a backslash for an escape even within quotes."""
+    return "--job-name=" + "".join(c if c.isprintable() and c != "\\" else "_" for c in redact(experiment_name))
+
+
+def _is_public(option: str) -> bool:
+    return masked_line(option) == option
+
+
+def _without_value(override: str) -> str:
+    return f"{override.partition('=')[0]}=..."
 
 
 def _sbatch_options(arguments: argparse.Namespace, config: Config) -> list[str]:
@@ -47,12 +75,12 @@ def _sbatch_options(arguments: argparse.Namespace, config: Config) -> list[str]:
     named = {name: getattr(arguments, name.replace("-", "_")) for name in SBATCH_OPTIONS}
     given = [f"--{name}={value}" for name, value in named.items() if value is not None] + arguments.sbatch
     for option in given:
-        if not option.startswith("-") or "\n" in option:
+        if not option.startswith("-") or not option.isprintable():
             raise ConfigError(f"{option!r} is not an sbatch option. Write each as --sbatch=--name=value.")
         if re.match(r"--nodes\b|-N", option):
             raise ConfigError(f"{option}: set trainer.nnodes instead, so that the batch sizes are checked against it.")
     trainer = config.trainer
-    implied = [f"--nodes={trainer.nnodes}", f"--job-name={trainer.experiment_name}"]
+    implied = [f"--nodes={trainer.nnodes}"]
     if trainer.device != "cpu":
         implied += _resources_for_gpus(trainer, given)
     if trainer.resume_mode != "auto":
@@ -79,9 +107,28 @@ def _resources_for_gpus(trainer: TrainerConfig, given: list[str]) -> list[str]:
     return options
 
 
-def _trainer_arguments(arguments: argparse.Namespace) -> list[str]:
+def _trainer_arguments(arguments: argparse.Namespace) -> tuple[list[str], dict[str, str]]:
+    """The words for the shell, and the variables that carry each override with a literal secret in place of a word."""
     config_path = [f"--config-path={arguments.config_path}"] if arguments.config_path else []
-    return [f"--config-name={arguments.config_name}", *config_path, *arguments.overrides]
+    words = [_quote(word) for word in (f"--config-name={arguments.config_name}", *config_path)]
+    variables: dict[str, str] = {}
+    for override in arguments.overrides:
+        if holds_secret(override):
+            variables[name := f"VERL_LITE_SECRET_{len(variables) + 1}"] = override
+            words.append(f'"${{{name}:?must hold an override with a secret}}"')
+        else:
+            words.append(_quote(override))
+    return words, variables
+
+
+def _quote(word: str) -> str:
+    """Bash's $'...' keeps a word with a newline or an escape code on one printable line."""
+    if word.isprintable():
+        return shlex.quote(word)
+    text = "".join(
+        chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}" for byte in os.fsencode(word)
+    )
+    return f"$'{text}'"
 
 
 def _fill_template(config: Config, options: list[str], trainer_arguments: list[str]) -> str:
@@ -89,8 +136,8 @@ def _fill_template(config: Config, options: list[str], trainer_arguments: list[s
     lines = (shipped_folder("recipes") / "slurm" / f"{name}.sbatch").read_text().splitlines()
     directives = [line for line in lines if line.startswith("#SBATCH ")]
     body = lines[lines.index(directives[-1]) + 1 :]
-    words = " \\\n  ".join(map(shlex.quote, trainer_arguments))
-    body[body.index(PYTHON_LINE)] = f'set -- {words} "$@"\npython={shlex.quote(sys.executable)}'
+    words = " \\\n  ".join(trainer_arguments)
+    body[body.index(PYTHON_LINE)] = f'set -- {words} "$@"\npython={_quote(sys.executable)}'
     directives += [f"#SBATCH {shlex.quote(option)}" for option in options]
     by_name = {line.replace("'", "").partition("=")[0]: line for line in directives}
     if "#SBATCH --cpus-per-gpu" in by_name:  # sbatch refuses the two together.
@@ -98,10 +145,19 @@ def _fill_template(config: Config, options: list[str], trainer_arguments: list[s
     return "\n".join([lines[0], *by_name.values(), *body, ""])
 
 
-def _queue(script: str, options: list[str]) -> str:
+def _queue(script: str, options: list[str], variables: dict[str, str]) -> str:
     """The options are given again, because SBATCH_* variables outrank a script's own."""
+    exports = [f"--export={os.environ.get('SBATCH_EXPORT', 'ALL')}", *options]
+    export = [option for option in exports if option.startswith("--export=")][-1]
+    if variables and "ALL" not in re.split("[=,]", export.upper()):
+        raise ConfigError(
+            f"An override holds a secret, which reaches the job through its environment, and {masked_line(export)} "
+            "withholds that. Add ALL to --export, or put the secret in a config file that only you can read."
+        )
     try:
-        done = subprocess.run(["sbatch", *options], input=script, stdout=subprocess.PIPE, text=True)
+        done = subprocess.run(
+            ["sbatch", *options], input=script, env=os.environ | variables, stdout=subprocess.PIPE, text=True
+        )
     except FileNotFoundError:
         raise ClusterError("sbatch is not on PATH. Submit from a login node, or use --dry-run.") from None
     if done.returncode:

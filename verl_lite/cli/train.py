@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from verl_lite.cli.common import add_config_arguments, config_from, exit_code_of, parse, report_of
-from verl_lite.config.loading import config_to_yaml
+from verl_lite.config.fields import References
+from verl_lite.config.loading import as_yaml
+from verl_lite.config.references import unresolved
+from verl_lite.config.secrets import masked
 from verl_lite.errors import RunFailedError
 from verl_lite.streams import forgive_lost_output
 
@@ -16,7 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m verl_lite.main_ppo", description="Train with PPO, GRPO or their kin.")
     add_config_arguments(parser)
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the config and stop")
-    parser.add_argument("--resolve", action="store_true", help="as in Hydra; the printed config is always resolved")
+    parser.add_argument(
+        "--resolve", action="store_true", help="with --cfg: also fill in ${oc.env:...}, but for secrets"
+    )
     arguments = parse(parser, argv)
     forgive_lost_output()
     with ExitStack() as until_reported:
@@ -26,7 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _train(arguments: argparse.Namespace, until_reported: ExitStack) -> None:
     config = config_from(arguments)
     if arguments.cfg:
-        print(config_to_yaml(config), end="")
+        tree = unresolved(config.with_references(References()) if arguments.resolve else config)
+        print(as_yaml(masked(tree)), end="")
         return
 
     from verl_lite.controller import cluster

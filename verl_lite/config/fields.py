@@ -1,5 +1,6 @@
 """What the schema is written in."""
 
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -17,6 +18,16 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, protected_namespaces=(), allow_inf_nan=False, coerce_numbers_to_str=True
     )
+
+
+@dataclass(frozen=True)
+class References:
+    """For each key that draws on `${oc.env:...}`: its value with those references left in, and as it was loaded.
+
+    Configs with equal values are equal, wherever the values came from.
+    """
+
+    by_key: dict[str, tuple[Any, Any]] = field(default_factory=dict, compare=False, repr=False)
 
 
 def key(default: Any, description: str) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
+from operator import getitem
 from typing import Any, get_origin
 
 from pydantic import BaseModel
@@ -39,6 +40,10 @@ def followed_key(key: str) -> str | None:
 
 def value_of(config: Config, key: str) -> Any:
     return reduce(getattr, key.split("."), config)
+
+
+def value_in(tree: Any, key: str) -> Any:
+    return reduce(getitem, key.split("."), tree)
 
 
 def is_set(config: Config, key: str) -> bool:

@@ -1,8 +1,10 @@
 """From a config file and overrides to a checked Config, and back to YAML."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +14,27 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 
-from verl_lite.config import verl_names
-from verl_lite.config.keys import FIELDS, OPEN_DICTS, SECTIONS, followed_key, in_schema, lineage, map_strings, nest
+from verl_lite.config import relaunch, secrets, verl_names
+from verl_lite.config.fields import References
+from verl_lite.config.keys import (
+    FIELDS,
+    OPEN_DICTS,
+    SECTIONS,
+    followed_key,
+    in_schema,
+    lineage,
+    map_strings,
+    nest,
+    value_in,
+    value_of,
+)
+from verl_lite.config.references import Placeholders, escape, unresolved
 from verl_lite.config.rules import find_violations
 from verl_lite.config.schema import Config
-from verl_lite.config.sources import Setting, first_line, read_settings
+from verl_lite.config.sources import Setting, find_file, first_line, read_settings
 from verl_lite.config.verl_keys import Unsupported
 from verl_lite.config.violations import Violation, as_text, refuse
+from verl_lite.redaction import one_line
 from verl_lite.resources import shipped_folder
 
 logger = logging.getLogger("verl_lite")
@@ -39,10 +55,16 @@ def load_config(
     >>> load_config(["algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=8"]).uses_critic
     False
     """
-    settings, violations = read_settings(overrides, config_name, config_path)
+    file = find_file(config_name, config_path)
+    settings, violations = read_settings(overrides, file)
+    for setting in settings:  # A refusal may quote any of them.
+        secrets.remember_literals(setting.value, setting.name)
+    secrets.remember_variables({verl_names.current_name(setting.name): setting.value for setting in settings})
     chosen = _choose(settings, violations)
+    relocation = _relocate(chosen, settings, file)
     faults: dict[str, Violation] = {}
-    values = _resolve(chosen, faults)
+    tree = _interpolation_tree(chosen, faults)
+    values = _resolve(chosen, tree, faults)
     config = _validate(values, chosen, faults)
     violations += faults.values()
     for key, (setting, *_) in chosen.items():
@@ -51,14 +73,20 @@ def load_config(
     # A faulty key is at its default in `config`, so what the rules say about it would mislead.
     violations += [found for found in find_violations(config) if faults.keys().isdisjoint(_keys_named_in(found))]
     refuse(violations)
-    for notice in _notices(config, chosen):
+    config = config.with_references(_references(config, tree))
+    secrets.remember_secrets(config)
+    for notice in filter(None, [relocation, *_notices(config, chosen)]):
         logger.warning(notice)
     return config
 
 
 def config_to_yaml(config: Config) -> str:
-    """YAML that `load_config` reads back to an equal Config."""
-    tree = map_strings(config.model_dump(), lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+    """YAML that `load_config` reads back to an equal Config. It holds literal secrets, and `${oc.env:...}` as such."""
+    tree = unresolved(config)
+    return relaunch.header_for(tree["trainer"]["default_local_dir"]) + as_yaml(tree)
+
+
+def as_yaml(tree: dict[str, Any]) -> str:
     return OmegaConf.to_yaml(OmegaConf.create(tree))
 
 
@@ -86,9 +114,29 @@ def _adds_nothing(key: str, name: str, value: Any) -> bool:
     return name != key and bool(re.fullmatch(rf"\$\{{(oc\.select:)?{re.escape(key)}(,[^}}]*)?\}}", str(value)))
 
 
-def _resolve(chosen: Chosen, faults: dict[str, Violation]) -> dict[str, Any]:
+def _relocate(chosen: Chosen, settings: list[Setting], file: Path) -> str | None:
+    """Point a saved config at the run folder that it lies in, or that the overrides name. Returns the notice."""
+    key, in_file = relaunch.RUN_FOLDER, _choose([setting for setting in settings if setting.from_file], [])
+    if key not in in_file or not (here := relaunch.run_around(file, in_file[key][0].value)):
+        return None
+    saved, given = (_resolve(one, _interpolation_tree(one, {}), {}) for one in (in_file, chosen))
+    is_overridden = chosen.get(key) != in_file[key]
+    old, new = saved.get(key), given.get(key) if is_overridden else str(here)
+    if not (isinstance(old, str) and isinstance(new, str)):
+        return None  # The refusal follows.
+    old, new = (os.path.abspath(os.path.expanduser(folder)) for folder in (old, new))
+    if os.path.realpath(old) == os.path.realpath(new):
+        return None
+    moved = relaunch.moved_paths(saved, old, new) | {key: new}
+    moved = {name: value for name, value in moved.items() if chosen.get(name) == in_file.get(name)}
+    chosen |= {name: [Setting(name, map_strings(value, escape), from_file=True)] for name, value in moved.items()}
+    if is_overridden:
+        return one_line(f"{' and '.join(moved)} lay inside {old}, and will now be inside {new}.") if moved else None
+    return one_line(f"{file.name} was saved in {old}, but the run goes on in {new}. Set {key} to choose a folder.")
+
+
+def _resolve(chosen: Chosen, tree: DictConfig, faults: dict[str, Violation]) -> dict[str, Any]:
     """The value of each key that matters, with `${...}` filled in."""
-    tree = _interpolation_tree(chosen, faults)
     values = {}
     for key in DEFAULTS | chosen:
         if key in faults or isinstance(verl_names.fate(key), str):
@@ -99,14 +147,18 @@ def _resolve(chosen: Chosen, faults: dict[str, Violation]) -> dict[str, Any]:
         except BAD_INTERPOLATION as error:
             cause = "it needs a value" if isinstance(error, MissingMandatoryValue) else first_line(error)
             if key in chosen:  # Otherwise it only follows the key that is at fault.
-                faults[key] = Violation(settings[0].name, f"cannot fill in {as_text(settings[0].value)}: {cause}")
+                faults[key] = Violation(settings[0].name, f"cannot fill in {_shown(settings[0])}: {cause}")
             continue
         if any(other != first for other in others):
-            names = " and ".join(f"{setting.name}={as_text(setting.value)}" for setting in reversed(settings))
+            names = " and ".join(f"{setting.name}={_shown(setting)}" for setting in reversed(settings))
             faults[key] = Violation(key, f"{names} are names of one setting, with different values. Keep one.")
         else:
             values[key] = first
     return values
+
+
+def _shown(setting: Setting) -> str:
+    return as_text(secrets.masked(setting.value, setting.name))
 
 
 def _interpolation_tree(chosen: Chosen, faults: dict[str, Violation]) -> DictConfig:
@@ -128,6 +180,29 @@ def _fill_in(value: Any, tree: DictConfig) -> Any:
     # One value at a time, so that a fault is reported for the key that holds it.
     holder: Any = OmegaConf.to_container(OmegaConf.create([value], tree), resolve=True, throw_on_missing=True)
     return holder[0]
+
+
+def _references(config: Config, tree: DictConfig) -> References:
+    """Fill everything in once more, but for the environment's variables."""
+    settings, placeholders = OmegaConf.to_container(tree), Placeholders()
+    if "oc.env" not in str(settings):
+        return References()
+    without_variables = OmegaConf.create(map_strings(settings, placeholders.insert) | placeholders.as_settings())
+    OmegaConf.copy_cache(tree, without_variables)  # `${now:...}` keeps its time.
+    by_key = {}
+    for key in FIELDS:
+        if "${" not in str(written := value_in(settings, key)):
+            continue
+        value = _fill_in(written, tree)
+        with suppress(*BAD_INTERPOLATION):
+            partly_filled = map_strings(_fill_in(f"${{{key}}}", without_variables), placeholders.restore)
+            if partly_filled == map_strings(value, escape):
+                continue
+            # A resolver may need the variable's value, as in `${oc.decode:${other.key}}`. Then all stays as written.
+            if _fill_in(partly_filled, tree) == value:
+                written = partly_filled
+        by_key[key] = written, value_of(config, key)
+    return References(by_key)
 
 
 def _validate(values: dict[str, Any], chosen: Chosen, faults: dict[str, Violation]) -> Config:
@@ -175,6 +250,12 @@ def _notices(config: Config, chosen: Chosen) -> Iterator[str]:
         yield (
             f"{kl_key} is set, but no KL term is on. Up to verl 0.3 it applied by default; "
             "for that, add algorithm.use_kl_in_reward=true."
+        )
+    if keys := secrets.literal_secret_keys(config):
+        variable = keys[0].rpartition(".")[2].upper()
+        yield (
+            f"A secret is written out in {', '.join(keys)}. The run's config.yaml keeps it, for its owner alone to "
+            f"read. To keep it out of every file, export it and write '{keys[0]}=${{oc.env:{variable}}}'."
         )
     if config.trainer.resume_from_path and config.trainer.resume_mode != "resume_path":
         yield "trainer.resume_from_path is not used unless trainer.resume_mode=resume_path."

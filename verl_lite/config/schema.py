@@ -2,7 +2,18 @@
 
 from typing import Annotated, Any, Literal
 
-from verl_lite.config.fields import ONE_OR_MANY, Count, Fraction, Natural, NonNegative, Positive, Section, follows, key
+from verl_lite.config.fields import (
+    ONE_OR_MANY,
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    References,
+    Section,
+    follows,
+    key,
+)
 from verl_lite.config.roles import ActorRolloutRefConfig, CriticConfig, KlType, RewardModelConfig
 
 Files = Annotated[list[str], ONE_OR_MANY]
@@ -186,6 +197,11 @@ class Config(Section):
     trainer: TrainerConfig = TrainerConfig()
     watchdog: WatchdogConfig = WatchdogConfig()
     ray_kwargs: RayConfig = RayConfig()
+    _references: References = References()
+
+    @property
+    def references(self) -> References:
+        return self._references
 
     @property
     def env_vars(self) -> dict[str, str]:
@@ -212,4 +228,9 @@ class Config(Section):
             for parent in parents:
                 section = section.setdefault(parent, {})
             section[leaf] = value
-        return Config.model_validate(tree)
+        return Config.model_validate(tree).with_references(self._references)
+
+    def with_references(self, references: References) -> "Config":
+        copy = self.model_copy()
+        copy._references = references
+        return copy

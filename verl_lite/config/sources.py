@@ -12,9 +12,12 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 from verl_lite.config.keys import flatten
+from verl_lite.config.secrets import masked_line, secrets_in
 from verl_lite.config.violations import Violation
 from verl_lite.errors import ConfigError
 from verl_lite.resources import shipped_folder
+
+UNREADABLE = (HydraException, ValueError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -25,22 +28,20 @@ class Setting:
     resets: bool = False
 
 
-def read_settings(
-    overrides: Sequence[str], config_name: str, config_path: str | Path | None
-) -> tuple[list[Setting], list[Violation]]:
+def read_settings(overrides: Sequence[str], file: Path) -> tuple[list[Setting], list[Violation]]:
     """The file's settings, then the overrides', and the overrides that could not be read."""
-    file = _find_file(config_name, config_path)
     group_choices = [override for override in overrides if _chooses_group(override, file.parent)]
     tree = _read_file(file, group_choices)
     settings = [Setting(name, value, from_file=True) for name, value in flatten("", tree) if name]
     violations = []
-    parser = OverridesParser.create()
     for override in overrides:
         try:
-            settings += [] if override in group_choices else _parse(parser, override)
-        except (HydraException, ValueError, RecursionError) as error:
+            settings += [] if override in group_choices else _parse(override)
+        except UNREADABLE as error:
             advice = "Write key=value, and quote a value with special characters: key=\"'a=b, c'\"."
-            violations.append(Violation(override or "''", f"cannot be read ({first_line(error)}). {advice}"))
+            shown = masked_line(override)
+            cause = f" ({first_line(error)})" if shown == override else ""  # The parser quotes what it read.
+            violations.append(Violation(shown or "''", f"cannot be read{cause}. {advice}"))
     return settings, violations
 
 
@@ -48,8 +49,16 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def _parse(parser: OverridesParser, text: str) -> list[Setting]:
-    override = parser.parse_override(text)
+def holds_secret(word: str) -> bool:
+    """Whether a word of the command line has a literal secret in it."""
+    try:
+        return any(secret for setting in _parse(word) for secret in secrets_in(setting.value, setting.name))
+    except UNREADABLE:
+        return masked_line(word) != word
+
+
+def _parse(text: str) -> list[Setting]:
+    override = OverridesParser.create().parse_override(text)
     if override.is_sweep_override():
         raise ValueError("sweeps are not supported; a list is written [a,b]")
     name = override.key_or_group + (f"@{override.package}" if override.package else "")
@@ -58,7 +67,7 @@ def _parse(parser: OverridesParser, text: str) -> list[Setting]:
     return [Setting(key, value) for key, value in flatten(name, override.value())]
 
 
-def _find_file(config_name: str, config_path: str | Path | None) -> Path:
+def find_file(config_name: str, config_path: str | Path | None) -> Path:
     name = Path(config_name).expanduser()
     names = [str(name)] if name.suffix in (".yaml", ".yml") else [f"{name}.yaml", f"{name}.yml"]
     shipped = shipped_folder("configs")

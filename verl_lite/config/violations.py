@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from verl_lite.errors import ConfigError
+from verl_lite.redaction import redact
 
 Fix = dict[str, Any]
 
@@ -50,4 +51,4 @@ def refuse(violations: Sequence[Violation]) -> None:
     lines += [f"- {found}" for found in violations]
     if len(violations) > 1 and all(found.fixes for found in violations):
         lines.append(f"To fix them all, add: {as_overrides(preferred_fix(violations))}")
-    raise ConfigError("\n".join(lines))
+    raise ConfigError(redact("\n".join(lines)))

@@ -10,6 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from verl_lite.errors import RefusedError
+from verl_lite.redaction import printable
 from verl_lite.report.charts import color_of, draw_bars, draw_curve, format_number
 from verl_lite.report.runs import Run, read_run
 
@@ -63,7 +64,11 @@ def _short_names(folders: list[Path]) -> list[str]:
 
 def _render(runs: list[Run]) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
     )
     environment.filters["number"] = format_number
     validation = sorted({metric for run in runs for metric in run.metrics if metric.startswith("val-core/")})

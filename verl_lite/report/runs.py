@@ -1,8 +1,6 @@
-"""Reads a run folder that may still be growing, so any file may be missing or end in half a line."""
+"""Reads a run folder, which may still be growing, into what the report may show of it."""
 
-import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,9 +8,11 @@ from typing import Any, NamedTuple
 import yaml
 
 from verl_lite.config.keys import flatten
+from verl_lite.config.secrets import ASSIGNMENT, masked, masked_line, remember_literals, remember_variables
 from verl_lite.errors import RefusedError
+from verl_lite.jsonl import Row, parse_row, read_rows
+from verl_lite.redaction import printable
 
-Row = dict[str, Any]
 RUN_FILES = ("config.yaml", "metrics.jsonl", "events.jsonl", "failure.json")
 SAMPLES_SHOWN = 3
 
@@ -56,33 +56,33 @@ def read_run(folder: Path, name: str) -> Run:
     if not any((folder / file).is_file() for file in RUN_FILES):
         problem = f"it has none of {', '.join(RUN_FILES)}" if folder.is_dir() else "there is no such folder"
         raise RefusedError(f"{folder} is not a run folder: {problem}. Give the run's trainer.default_local_dir.")
-    config_text = _read_text(folder / "config.yaml")
+    config_text, settings = _config(folder / "config.yaml")
     return Run(
         name=name,
         folder=folder,
         config_text=config_text,
-        settings=_settings(config_text),
+        settings=settings,
         metrics=_metrics(folder / "metrics.jsonl"),
-        events=list(_rows(folder / "events.jsonl")),
+        events=list(read_rows(folder / "events.jsonl")),
         samples=_samples(folder / "samples.jsonl"),
-        failure=_parse(_read_text(folder / "failure.json")),
+        failure=parse_row(_read_text(folder / "failure.json")),
     )
 
 
 def _metrics(path: Path) -> dict[str, Series]:
     points: dict[str, dict[int, float]] = {}
-    for row in _rows(path):
+    for row in read_rows(path):
         if isinstance(step := row.pop("step", None), int):
             for metric, value in row.items():
                 if value is None or isinstance(value, int | float):
                     # A step that was repeated after a restart replaces its first attempt.
                     points.setdefault(metric, {})[step] = math.nan if value is None else value
-    return {metric: Series(sorted(at), [at[step] for step in sorted(at)]) for metric, at in points.items()}
+    return {printable(metric): Series(sorted(at), [at[step] for step in sorted(at)]) for metric, at in points.items()}
 
 
 def _samples(path: Path) -> dict[str, list[list[Row]]]:
     kept: dict[str, list[list[Row]]] = {}
-    for row in _rows(path):
+    for row in read_rows(path):
         groups = kept.setdefault(str(row.get("split")), [])
         if not groups or groups[-1][0].get("step") != row.get("step"):
             groups[1:] = [[row]]
@@ -91,25 +91,22 @@ def _samples(path: Path) -> dict[str, list[list[Row]]]:
     return kept
 
 
-def _settings(config_text: str) -> dict[str, Any]:
+def _config(path: Path) -> tuple[str, dict[str, Any]]:
+    """Its text and its settings, masked. Its secrets are remembered, since an older run's other files hold them too."""
     try:
-        return {key: value for key, value in flatten("", yaml.safe_load(config_text)) if key}
+        tree = yaml.safe_load(text := _read_text(path))
+    except PermissionError:  # It holds a secret of another user's.
+        return "Only its owner can read config.yaml.", {}
     except yaml.YAMLError:
-        return {}
-
-
-def _rows(path: Path) -> Iterator[Row]:
-    if path.is_file():
-        with path.open(encoding="utf-8", errors="replace") as lines:
-            yield from filter(None, map(_parse, lines))
-
-
-def _parse(text: str) -> Row | None:
-    try:
-        row = json.loads(text)
-    except ValueError:
-        return None
-    return row if isinstance(row, dict) else None
+        tree = None
+    if not isinstance(tree, dict):
+        for name, value in ASSIGNMENT.findall(text):
+            remember_literals(value.strip("'\""), name)
+        return "\n".join(map(masked_line, text.splitlines())), {}
+    remember_literals(tree)
+    remember_variables(dict(flatten("", tree)))
+    tree = masked(tree)
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True), dict(flatten("", tree))
 
 
 def _read_text(path: Path) -> str:

@@ -5,14 +5,19 @@ import logging
 import math
 import os
 import re
+import sys
 import textwrap
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from verl_lite.config.keys import FIELDS, value_of
+from verl_lite.config.keys import FIELDS, value_in
 from verl_lite.config.schema import Config
+from verl_lite.config.secrets import shareable
+from verl_lite.config.sources import holds_secret
+from verl_lite.redaction import one_line, redact
 
 Sample = dict[str, Any]
 Outcome = Literal["finished", "failed", "stopped"]
@@ -89,18 +94,22 @@ class WandbBackend:
             mode = "offline"
         id_file = run_dir / "wandb_run_id.txt"
         run_id = os.environ.get("WANDB_RUN_ID") or _resumed_id(config, id_file) or uuid.uuid4().hex[:12]
+        # wandb's metadata includes the command line.
+        private = (
+            {"x_disable_meta": True} if any(holds_secret(word) or redact(word) != word for word in sys.argv) else {}
+        )
         self._run = wandb.init(
-            project=config.trainer.project_name,
-            name=config.trainer.experiment_name,
-            config=config.model_dump(mode="json"),
+            project=one_line(config.trainer.project_name),
+            name=one_line(config.trainer.experiment_name),
+            config=shareable(config),
             dir=os.environ.get("WANDB_DIR") or run_dir,
             id=run_id,
             mode=mode,
             resume=None if mode == "offline" else "allow",
             reinit="create_new",
-            settings=wandb.Settings(finish_timeout=self.UPLOAD_TIMEOUT_S),
+            settings=wandb.Settings(finish_timeout=self.UPLOAD_TIMEOUT_S, **private),
         )
-        id_file.write_text(run_id)
+        _save_id(run_id, id_file)
         # wandb drops whatever is logged at an earlier step of its own, and a restart repeats steps.
         self._run.define_metric("*", step_metric=self.STEP)
 
@@ -123,11 +132,12 @@ class MlflowBackend:
         uri = os.environ.get("MLFLOW_TRACKING_URI")
         self._client = MlflowClient(uri or f"sqlite:///{run_dir / 'mlflow.db'}")
         id_file = run_dir / "mlflow_run_id.txt"
-        run_id = os.environ.get("MLFLOW_RUN_ID") or _resumed_id(config, id_file)
+        self._artifacts = None if uri else run_dir / "mlflow_artifacts"
+        run_id = os.environ.get("MLFLOW_RUN_ID") or _resumed_id(config, id_file, store_is_shared=bool(uri))
         if not (run_id and self._reopen(run_id)):
-            run_id = self._create_run(config, artifacts=None if uri else (run_dir / "mlflow_artifacts").as_uri())
+            run_id = self._create_run(config, self._artifacts.as_uri() if self._artifacts else None)
         self._run_id = run_id
-        id_file.write_text(run_id)
+        _save_id(run_id, id_file)
 
     def _reopen(self, run_id: str) -> bool:
         from mlflow.exceptions import MlflowException
@@ -139,11 +149,12 @@ class MlflowBackend:
         return True
 
     def _create_run(self, config: Config, artifacts: str | None) -> str:
-        project = config.trainer.project_name
+        project, name = one_line(config.trainer.project_name), one_line(config.trainer.experiment_name)
         known = self._client.get_experiment_by_name(project)
         experiment_id = known.experiment_id if known else self._client.create_experiment(project, artifacts)
-        run_id = self._client.create_run(experiment_id, run_name=config.trainer.experiment_name).info.run_id
-        params = [self._entities.Param(_mlflow_name(key), str(value_of(config, key))) for key in FIELDS]
+        run_id = self._client.create_run(experiment_id, run_name=name).info.run_id
+        settings = shareable(config)
+        params = [self._entities.Param(_mlflow_name(key), str(value_in(settings, key))) for key in FIELDS]
         self._client.log_batch(run_id, params=params)
         return run_id
 
@@ -153,14 +164,34 @@ class MlflowBackend:
         self._client.log_batch(self._run_id, metrics=batch)
 
     def log_generations(self, step: int, samples: list[Sample]) -> None:
-        self._client.log_text(self._run_id, json.dumps(samples, indent=2), f"{GENERATIONS}/step_{step}.json")
+        text, name = json.dumps(samples, indent=2), f"{GENERATIONS}/step_{step}.json"
+        if self._artifacts is None:
+            self._client.log_text(self._run_id, text, name)
+        else:  # The database of a copied run folder still names the original's folder, and MLflow would write there.
+            path = self._artifacts / self._run_id / "artifacts" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
 
     def close(self, outcome: Outcome) -> None:
         self._client.set_terminated(self._run_id, "KILLED" if outcome == "stopped" else outcome.upper())
 
 
-def _resumed_id(config: Config, id_file: Path) -> str | None:
-    """A launch that starts from step 0 in a used folder is a new run."""
+def _save_id(run_id: str, id_file: Path) -> None:
+    id_file.write_text(run_id)
+    _origin_file(id_file).write_bytes(bytes(id_file))
+
+
+def _origin_file(id_file: Path) -> Path:
+    """It holds the path at which the id was saved, which tells a copy of the run folder from the original."""
+    return id_file.with_name(f".{id_file.stem}.origin")
+
+
+def _resumed_id(config: Config, id_file: Path, store_is_shared: bool = True) -> str | None:
+    """A launch that starts from step 0 in a used folder is a new run, and so is a copy while its original exists."""
+    with suppress(OSError):
+        origin = Path(os.fsdecode(_origin_file(id_file).read_bytes()))
+        if store_is_shared and not origin.parent.samefile(id_file.parent) and origin.read_text() == id_file.read_text():
+            return None
     has_checkpoint = id_file.with_name("latest_checkpointed_iteration.txt").exists()
     resumes = {"auto": has_checkpoint, "resume_path": True, "disable": False}[config.trainer.resume_mode]
     return id_file.read_text().strip() if resumes and id_file.exists() else None

@@ -1,5 +1,6 @@
 """What a person sees of a run: a progress bar on a terminal, a line a step in a log file, and a summary."""
 
+import math
 import shlex
 import sys
 import time
@@ -9,6 +10,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from verl_lite.jsonl import Row, read_rows
+from verl_lite.redaction import one_line, redact
 from verl_lite.streams import on_a_terminal, write_line
 
 SHOWN = {
@@ -28,9 +31,10 @@ class Console:
         self._bar: tqdm[Any] | None = None
         self._started = time.monotonic()
         self._step_seconds: list[float] = []
-        self._validations: list[dict[str, float]] = []
+        self._has_trained = False
+        self._validation: Row = {}
         self._questions: list[str] = []
-        self._answers: list[list[dict[str, Any]]] = []
+        self._answers: list[Row] = []
 
     @staticmethod
     def print(text: str) -> None:
@@ -38,25 +42,21 @@ class Console:
             write_line(text, sys.stdout)
 
     def show_step(self, step: int, metrics: dict[str, float]) -> None:
+        self._has_trained |= "timing_s/step" in metrics
         if self._shows_steps and "timing_s/step" in metrics:
             self._show_training(step, metrics)
-        if core := {name.removeprefix("val-core/"): v for name, v in metrics.items() if name.startswith("val-core/")}:
-            self._validations = [*self._validations[:1], core]
+        if core := _core_metrics(metrics):
+            self._validation = {"step": step} | metrics
             self.print(f"validation at step {step}  " + "  ".join(f"{name} {v:.3f}" for name, v in core.items()))
 
     def remember_answers(self, questions: list[str], answers: list[dict[str, Any]]) -> None:
-        self._questions, self._answers = questions, [*self._answers[:1], answers]
+        self._questions, self._answers = questions, answers
 
     def show_summary(self, run: Path, checkpoint: Path | None) -> None:
         self.close()
         lines = [f"\nDone in {tqdm.format_interval(time.monotonic() - self._started)}."]
-        if len(self._validations) == 2:
-            first, last = self._validations
-            lines += [f"  {name}: {first[name]:.3f} -> {last[name]:.3f}" for name in first if name in last]
-            for question, before, after in zip(self._questions, *self._answers, strict=False):
-                lines.append(f"\n  {_brief(question)}")
-                for when, answer in (("before", before), ("after", after)):
-                    lines.append(f"    {when:<7}{answer['score']:5.2f}  {_brief(answer['output'])}")
+        if self._has_trained and self._validation:
+            lines += self._before_and_after(run)
         program = f"{_typed(Path(sys.executable))} -m verl_lite"
         lines += ["\nNext:", f"  {program} report {_typed(run)}"]
         if checkpoint:
@@ -66,6 +66,23 @@ class Console:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+
+    def _before_and_after(self, run: Path) -> list[str]:
+        """The first validation is read from the run folder, because an earlier launch may have made it."""
+        start = next(filter(_core_metrics, read_rows(run / "metrics.jsonl")), self._validation)
+        if (step := start["step"]) >= self._validation["step"]:
+            return []
+        first, last = _core_metrics(start), _core_metrics(self._validation)
+        since = f" (since step {step})" if step else ""
+        lines = [f"  {name}: {first[name]:.3f} -> {last[name]:.3f}{since}" for name in first if name in last]
+        earlier = (row for row in read_rows(run / "samples.jsonl") if (row["step"], row["split"]) == (step, "val"))
+        for question, after, before in zip(self._questions, self._answers, earlier, strict=False):
+            if redact(before["input"]) == redact(after["input"]):  # A resume may validate on other prompts.
+                lines.append(f"\n  {_brief(question)}")
+                for when, answer in (("before", before), ("after", after)):
+                    score = math.nan if answer["score"] is None else answer["score"]
+                    lines.append(f"    {when:<7}{score:5.2f}  {_brief(answer['output'])}")
+        return lines
 
     def _show_training(self, step: int, metrics: dict[str, float]) -> None:
         figures = [f"{label} {metrics[name]:.3g}" for label, name in SHOWN.items() if name in metrics]
@@ -83,8 +100,14 @@ class Console:
         self.print("  ".join([f"step {step}/{self._total_steps}", *figures, pace]))
 
 
+def _core_metrics(metrics: Row) -> dict[str, float]:
+    core = {name: value for name, value in metrics.items() if name.startswith("val-core/") and value is not None}
+    return {one_line(name.removeprefix("val-core/")): value for name, value in core.items()}
+
+
 def _brief(text: str) -> str:
     """As a literal, so that a model's output cannot steer the terminal."""
+    text = redact(text)  # Half a secret would no longer be recognised.
     return repr(text if len(text) <= ANSWER_WIDTH else text[:ANSWER_WIDTH] + "...")
 
 

@@ -10,8 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from verl_lite.config.schema import Config
+from verl_lite.config.secrets import remember_secrets
 from verl_lite.errors import ConfigError
 from verl_lite.progress import report_progress
+from verl_lite.redaction import one_line, redact_values
 from verl_lite.tracking.backends import (
     Backend,
     FileBackend,
@@ -51,18 +53,19 @@ class Loggers:
     """Every backend in `trainer.logger` but the console. No method raises for a backend's failure."""
 
     def __init__(self, config: Config, run_dir: Path) -> None:
+        remember_secrets(config)
         names = [name for name in dict.fromkeys(config.trainer.logger) if name in BACKENDS]
         self._feeders = [_Feeder(name, config, run_dir.absolute()) for name in names]
         self._wait_for(lambda feeder: feeder.started, "has not started; it will catch up if it does")
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        values = {name: float(value) for name, value in metrics.items() if value is not None}
+        values = {one_line(name): float(value) for name, value in metrics.items() if value is not None}
         for feeder in self._feeders:
             feeder.jobs.put(lambda backend: backend.log(step, values))
 
     def log_generations(self, step: int, samples: list[Sample]) -> None:
         """Each sample has the keys `input`, `output` and `score`."""
-        copies = [dict(sample) for sample in samples]
+        copies = redact_values(samples)
         for feeder in self._feeders if copies else []:
             feeder.jobs.put(lambda backend: backend.log_generations(step, copies))
 
