@@ -14,7 +14,7 @@ def read_rows(path: Path) -> Iterator[Row]:
             yield from filter(None, map(parse_row, lines))
 
 
-def parse_row(text: str) -> Row | None:
+def parse_row(text: str | bytes) -> Row | None:
     try:
         row = json.loads(text)
     except ValueError:

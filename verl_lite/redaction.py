@@ -38,6 +38,8 @@ def redact(text: str) -> str:
 
 def redact_values(value: Any) -> Any:
     """Redact each string in nested dicts and lists, their keys too."""
+    if not _masks or (isinstance(value, list) and set(map(type, value)) == {int}):  # Token ids are many.
+        return value
     if isinstance(value, dict):
         return {redact_values(name): redact_values(child) for name, child in value.items()}
     if isinstance(value, list | tuple):

@@ -57,7 +57,10 @@ def test_the_original_a_link_to_it_and_the_file_alone_keep_their_meaning(origina
 
 def test_other_copies_of_the_file_within_a_copied_folder_go_on_there_too(original, tmp_path):
     shutil.copytree(original, copy := tmp_path / "copy")
-    shutil.copytree(original, earlier := copy / "superseded" / "1")
+    shutil.copytree(original, earlier := copy / "superseded" / "1", ignore=shutil.ignore_patterns("global_step_*"))
+    (earlier / "metrics.jsonl").touch()
+    shutil.copytree(original, whole_run := copy / "superseded" / "2")
+    assert load_config([], "config", whole_run).trainer.default_local_dir == str(whole_run)
     (copy / "longer.yaml").write_text("defaults: [config, _self_]\ntrainer: {total_epochs: 99}")
     (copy / "elsewhere.yaml").write_text("defaults: [config, _self_]\ntrainer: {default_local_dir: /new}")
     configs = [load_config([], "longer", copy), load_config([], "config", earlier), load_config([], "elsewhere", copy)]

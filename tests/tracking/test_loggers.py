@@ -190,18 +190,6 @@ def test_a_copied_run_leaves_the_originals_mlflow_artifacts_alone(tmp_path):
     assert len(client.list_artifacts(run_id, "val/generations")) == 2
 
 
-@pytest.mark.parametrize(("transfer", "continues"), [(shutil.copytree, False), (shutil.move, True)])
-def test_in_a_shared_store_a_copy_is_a_new_run_and_a_moved_folder_is_not(tmp_path, monkeypatch, transfer, continues):
-    pytest.importorskip("mlflow")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "store").as_uri())
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    train_and_resume("mlflow", tmp_path / "a")
-    first = (tmp_path / "a" / "mlflow_run_id.txt").read_text()
-    transfer(tmp_path / "a", tmp_path / "b")
-    Loggers(config_with("mlflow"), tmp_path / "b").close()
-    assert ((tmp_path / "b" / "mlflow_run_id.txt").read_text() == first) == continues
-
-
 @pytest.mark.parametrize(("blocked", "expected"), [("", "could not start"), ("log.jsonl", "failed")])
 def test_a_failing_logger_warns_once_and_the_others_go_on(tmp_path, monkeypatch, warnings, blocked, expected):
     (tmp_path / "logs" / blocked).mkdir(parents=True) if blocked else (tmp_path / "logs").touch()

@@ -13,6 +13,7 @@ from tests.tiny import save_model
 from verl_lite import CheckpointError, ClusterError, RunFailedError, WorkerError
 from verl_lite.checksums import checksum_of
 from verl_lite.cli.main import main
+from verl_lite.config.schema import TrainerConfig
 from verl_lite.run import drafts
 from verl_lite.run import manifest as manifests
 from verl_lite.run.run_folder import RunFolder
@@ -152,7 +153,10 @@ def test_starting_again_loses_nothing_and_a_finished_run_is_left_alone(train, tm
 
 
 def test_two_runs_cannot_write_one_folder(train, tmp_path):
-    with RunFolder(tmp_path).held(), pytest.raises(ClusterError, match=r"Another run \(pid \d+"):
+    with (
+        RunFolder(TrainerConfig(default_local_dir=str(tmp_path))).held(),
+        pytest.raises(ClusterError, match=r"Another run \(pid \d+"),
+    ):
         train(folder=tmp_path)
 
 

@@ -32,7 +32,9 @@ def run_around(file: Path, named_folder: Any) -> Path | None:
         # The first release wrote no header, but every section, which a file written by hand does not have.
         is_unedited = text.startswith(header_for(named_folder)) if text.startswith(HEADER) else "watchdog" in saved
         if is_unedited and saved["trainer"]["default_local_dir"] == named_folder:
-            return folder.parents[1] if folder.parent.name == "superseded" else folder
+            # What was set aside with its checkpoints is a run folder itself.
+            is_part = folder.parent.name in ("superseded", "evaluations") and not any(folder.glob("global_step_*"))
+            return folder.parents[1] if is_part else folder
     return None
 
 

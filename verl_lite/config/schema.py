@@ -172,7 +172,7 @@ class TrainerConfig(Section):
     val_only: bool = key(False, "Validate and stop.")
     test_freq: int = key(-1, "Validate every this many steps, and at the last; 0 or less is never.")
     save_freq: int = key(-1, "Save every this many steps, and at the last; 0 or less is never.")
-    max_actor_ckpt_to_keep: Count | None = key(None, "Keep this many checkpoints; null is all.")
+    max_actor_ckpt_to_keep: Natural | None = key(None, "Keep this many checkpoints; null or 0 is all.")
     best_checkpoint_metric: str | None = key(None, "Also keep the checkpoint at which this validation metric is best.")
     best_checkpoint_mode: Literal["max", "min"] = key("max", "Whether the best is the highest or the lowest.")
     resume_mode: Literal["auto", "disable", "resume_path"] = key("auto", "`auto` resumes from the run folder.")

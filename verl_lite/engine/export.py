@@ -45,6 +45,8 @@ def export_model(actor: Path, out: Path, base: PretrainedConfig, merge_adapter: 
     model.generation_config = GenerationConfig.from_pretrained(description)
     files = [file for file in description.iterdir() if file.name not in left_out and "safetensors" not in file.name]
     exported.save_pretrained(out)
+    for file in out.glob("*.safetensors"):  # safetensors leaves them to their owner alone, whatever the umask is.
+        shutil.copymode(next(out.glob("*config.json")), file)
     if out.resolve() != description.resolve():
         for file in files:
             shutil.copyfile(file, out / file.name)

@@ -45,11 +45,17 @@ def adapted_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if ADAPTER in getattr(module, "lora_A", ())}
 
 
-def _check_mergeable(model: nn.Module) -> None:
+def _check_mergeable(model: Any) -> None:
     """The rollout gets W + BA, and the reference scales BA by 0. Both need the adapter to be nothing else."""
     plain = {f"{name}.lora_{side}.{ADAPTER}.weight" for name in adapted_layers(model) for side in "AB"}
     if other := [name for name, weight in model.named_parameters() if weight.requires_grad and name not in plain]:
         raise ValueError(f"Only plain LoRA on linear layers is supported, but the adapter also trains {other[:4]}")
+    embedding = model.get_input_embeddings().weight
+    if tied := [name for name, layer in adapted_layers(model).items() if layer.base_layer.weight is embedding]:
+        raise ValueError(
+            f"{tied[0]} shares its weight with the input embeddings, so merging its adapter would change those too. "
+            "Leave it out of actor_rollout_ref.model.target_modules."
+        )
 
 
 @contextmanager

@@ -1,8 +1,6 @@
-"""Checks this machine's folders and shared memory."""
+"""Checks this machine's shared memory."""
 
-import os
 import shutil
-import tempfile
 from pathlib import Path
 
 from verl_lite.config.schema import Config
@@ -10,19 +8,6 @@ from verl_lite.errors import ClusterError
 
 SHARED_MEMORY = Path("/dev/shm")
 SHARED_MEMORY_MIB_A_WORKER = 128
-
-
-def check_folders(config: Config) -> None:
-    for name in ("default_local_dir", "rollout_data_dir", "validation_data_dir"):
-        if folder := getattr(config.trainer, name):
-            existing = next(place for place in (Path(folder), *Path(folder).parents) if os.path.exists(place))
-            try:
-                with tempfile.TemporaryFile(dir=existing, buffering=0) as probe:
-                    probe.write(b"x")
-            except OSError as error:
-                raise ClusterError(
-                    f"trainer.{name}={folder} cannot be written: {existing}: {error.strerror}."
-                ) from None
 
 
 def check_shared_memory(config: Config, folder: Path = SHARED_MEMORY) -> None:

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from verl_lite.config.plan import describe_plan, total_steps
 from verl_lite.config.rules import check_rules
 from verl_lite.config.schema import Config
+from verl_lite.config.secrets import remember_secrets
 from verl_lite.config.violations import as_text
 from verl_lite.preflight.inputs import Inputs, check_inputs
-from verl_lite.preflight.machine import check_folders, check_shared_memory
+from verl_lite.preflight.machine import check_shared_memory
 from verl_lite.preflight.memory import Choices, choose_for_memory, device_bytes, estimate_memory
+from verl_lite.preflight.notices import describe_reference, likely_mistakes
+from verl_lite.preflight.outputs import check_best_metric, check_dump_folders, check_folders
 from verl_lite.preflight.settle import settle_hardware, settle_paths
 from verl_lite.run.manifest import saved_state
 
@@ -38,12 +41,13 @@ class Preflight:
             "devices": f"{trainer.nnodes} x {trainer.n_gpus_per_node} {trainer.device}, {trainer.precision}",
             "memory": f"roughly {self.memory_gib:.1f} GiB a device (an estimate)",
             "algorithm": f"{config.algorithm.adv_estimator}, {roles.actor.policy_loss.loss_mode} loss",
+            "KL reference": describe_reference(config),
             "rollout": roles.rollout.name,
             "data": f"{len(inputs.train):,} training and {len(inputs.val):,} validation prompts",
             "scorer": inputs.scorer,
             "run folder": trainer.default_local_dir,
         }
-        lines = ["verl_lite", *(f"  {name:<16}{fact}" for name, fact in facts.items())]
+        lines = ["verl_lite", *(f"  {name:<16}{fact}" for name, fact in facts.items() if fact)]
         if self.chosen:
             lines.append("Chosen from the GPU's memory; set a key to choose it yourself")
             lines += [f"  {key}={as_text(value)}" for key, value in self.chosen.items()]
@@ -52,11 +56,16 @@ class Preflight:
 
 def run_preflight(config: Config) -> Preflight:
     """Raises a `RefusedError` that says what to change."""
+    remember_secrets(config)
     config = settle_hardware(settle_paths(config))
     check_rules(config)
     check_folders(config)
     check_shared_memory(config)
     inputs = check_inputs(config)
+    check_dump_folders(config)
+    check_best_metric(config, inputs.val.data_sources)
+    for notice in likely_mistakes(config):
+        log.warning(notice)
     present, chosen = device_bytes(config), {}
     if config.trainer.device == "cuda" and present:
         chosen = choose_for_memory(config, inputs, present, saved_state(config.trainer).get("chosen", {}))

@@ -1,6 +1,7 @@
 """Chooses what the report shows, and writes it."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, median
@@ -13,6 +14,7 @@ from verl_lite.errors import RefusedError
 from verl_lite.redaction import printable
 from verl_lite.report.charts import color_of, draw_bars, draw_curve, format_number
 from verl_lite.report.runs import Run, read_run
+from verl_lite.run.ledger import Ledger
 
 REWARD, STEP_TIME = "critic/score/mean", "timing_s/step"
 TRAINING_CURVES = {
@@ -30,6 +32,7 @@ TRAINING_CURVES = {
 OUTSIDE_THE_STEP = ("step", "testing", "save_checkpoint")
 NAMING_KEYS = ("trainer.experiment_name", "trainer.default_local_dir")
 MOST_VALIDATION_CURVES = 12
+REPORT_TITLE = re.compile(rb"<title>[^<]* verl-lite</title>")
 
 
 class Chart(NamedTuple):
@@ -48,10 +51,17 @@ def write_report(run_dirs: Sequence[Path]) -> Path:
     try:
         runs = [read_run(folder, name) for folder, name in zip(folders, _short_names(folders), strict=True)]
         partial.write_text(_render(runs), encoding="utf-8", errors="replace")
+        if target.exists() and not _is_a_report(target):
+            Ledger(folders[0]).set_aside(target)
         partial.replace(target)
     except OSError as error:
         raise RefusedError(f"Cannot write {target}: {error}") from None
     return target
+
+
+def _is_a_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return REPORT_TITLE.search(file.read(1 << 14)) is not None
 
 
 def _short_names(folders: list[Path]) -> list[str]:

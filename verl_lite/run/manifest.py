@@ -1,5 +1,6 @@
 """A checkpoint's manifest: its format, what it belongs to, the driver's state, and a checksum of every file."""
 
+import hashlib
 import json
 import logging
 import os
@@ -12,7 +13,7 @@ from typing import Any
 from verl_lite.checksums import checksum_of
 from verl_lite.config.schema import TrainerConfig
 from verl_lite.errors import CheckpointError
-from verl_lite.run.run_folder import checkpoints_in
+from verl_lite.run.files import checkpoints_in, flush_to_disk, write_whole
 
 log = logging.getLogger("verl_lite")
 FORMAT_VERSION = 1
@@ -47,7 +48,7 @@ class Manifest:
     def read(cls, folder: Path) -> "Manifest":
         """Also reads every file, to be sure that it is whole."""
         try:
-            content = json.loads((folder / MANIFEST).read_text())
+            content = _content(folder)
             if (version := content.pop("format_version")) > FORMAT_VERSION:
                 raise CheckpointError(f"{folder} has format {version}, and this verl_lite reads {FORMAT_VERSION}.")
             expected = content.pop("files")
@@ -82,18 +83,34 @@ def saved_state(trainer: TrainerConfig) -> dict[str, Any]:
         "auto": checkpoints_in(Path(trainer.default_local_dir)).values(),
         "resume_path": [Path(trainer.resume_from_path or "")],
     }
-    for path in candidates.get(trainer.resume_mode, ()):
-        with suppress(OSError, ValueError, KeyError, TypeError):  # The resume itself reports the damage.
-            return dict(json.loads((path / MANIFEST).read_text())["state"])
+    return next(filter(None, map(unchecked_state, candidates.get(trainer.resume_mode, ()))), {})
+
+
+def unchecked_state(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, KeyError, TypeError):  # A resume reports the damage.
+        return dict(_content(folder)["state"])
     return {}
 
 
-def flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def listed_files(folder: Path) -> dict[str, str]:
+    return _content(folder)["files"]
+
+
+def checkpoint_fingerprint(folder: Path) -> str:
+    """It tells one save from another, and an amendment does not change it."""
+    content = _content(folder)
+    return hashlib.sha256(json.dumps([dict(content["state"]).get("run"), content["files"]]).encode()).hexdigest()[:16]
+
+
+def amend(folder: Path, state: dict[str, Any], metrics: dict[str, Any]) -> None:
+    """Add what a validation found after the save."""
+    content = _content(folder)
+    content |= {"state": content["state"] | state, "metrics": content["metrics"] | metrics}
+    write_whole(folder / MANIFEST, json.dumps(content, indent=1), durable=True)
+
+
+def _content(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / MANIFEST).read_text())
 
 
 def _checksums(folder: Path, names: list[str]) -> dict[str, str]:

@@ -9,7 +9,6 @@ import sys
 import textwrap
 import time
 import uuid
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -109,7 +108,7 @@ class WandbBackend:
             reinit="create_new",
             settings=wandb.Settings(finish_timeout=self.UPLOAD_TIMEOUT_S, **private),
         )
-        _save_id(run_id, id_file)
+        id_file.write_text(run_id)
         # wandb drops whatever is logged at an earlier step of its own, and a restart repeats steps.
         self._run.define_metric("*", step_metric=self.STEP)
 
@@ -133,11 +132,11 @@ class MlflowBackend:
         self._client = MlflowClient(uri or f"sqlite:///{run_dir / 'mlflow.db'}")
         id_file = run_dir / "mlflow_run_id.txt"
         self._artifacts = None if uri else run_dir / "mlflow_artifacts"
-        run_id = os.environ.get("MLFLOW_RUN_ID") or _resumed_id(config, id_file, store_is_shared=bool(uri))
+        run_id = os.environ.get("MLFLOW_RUN_ID") or _resumed_id(config, id_file)
         if not (run_id and self._reopen(run_id)):
             run_id = self._create_run(config, self._artifacts.as_uri() if self._artifacts else None)
         self._run_id = run_id
-        _save_id(run_id, id_file)
+        id_file.write_text(run_id)
 
     def _reopen(self, run_id: str) -> bool:
         from mlflow.exceptions import MlflowException
@@ -176,22 +175,8 @@ class MlflowBackend:
         self._client.set_terminated(self._run_id, "KILLED" if outcome == "stopped" else outcome.upper())
 
 
-def _save_id(run_id: str, id_file: Path) -> None:
-    id_file.write_text(run_id)
-    _origin_file(id_file).write_bytes(bytes(id_file))
-
-
-def _origin_file(id_file: Path) -> Path:
-    """It holds the path at which the id was saved, which tells a copy of the run folder from the original."""
-    return id_file.with_name(f".{id_file.stem}.origin")
-
-
-def _resumed_id(config: Config, id_file: Path, store_is_shared: bool = True) -> str | None:
-    """A launch that starts from step 0 in a used folder is a new run, and so is a copy while its original exists."""
-    with suppress(OSError):
-        origin = Path(os.fsdecode(_origin_file(id_file).read_bytes()))
-        if store_is_shared and not origin.parent.samefile(id_file.parent) and origin.read_text() == id_file.read_text():
-            return None
+def _resumed_id(config: Config, id_file: Path) -> str | None:
+    """A launch that starts from step 0 in a used folder is a new run."""
     has_checkpoint = id_file.with_name("latest_checkpointed_iteration.txt").exists()
     resumes = {"auto": has_checkpoint, "resume_path": True, "disable": False}[config.trainer.resume_mode]
     return id_file.read_text().strip() if resumes and id_file.exists() else None

@@ -12,9 +12,11 @@ from verl_lite.trainer.metrics import StepMetrics
 
 
 def add_advantages(batch: Batch, config: Config, kl_coef: float, metrics: StepMetrics) -> Batch:
-    """The algorithms see only the tokens in the loss mask. All others get 0."""
+    """The algorithms see only the tokens in the loss mask. All others get 0, and a row with none is left out."""
     algorithm, mask = config.algorithm, batch["loss_mask"]
     counted = mask.where(mask)
+    if not counted.lengths.all():
+        return add_advantages(batch.take(np.flatnonzero(counted.lengths)), config, kl_coef, metrics)
     rewards = counted.like(np.zeros(len(counted.values), np.float32))
     if algorithm.use_kl_in_reward:
         old, ref = (torch.from_numpy(batch[name].where(mask).values) for name in ("old_log_probs", "ref_log_probs"))

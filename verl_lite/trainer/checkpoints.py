@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from verl_lite.config.schema import Config
+from verl_lite.config.secrets import shareable
 from verl_lite.controller import RayWorkerGroup
 from verl_lite.engine.export import DESCRIPTION
 from verl_lite.engine.state import shard_sizes
 from verl_lite.errors import CheckpointError
 from verl_lite.preflight import Inputs, Preflight
-from verl_lite.run import drafts
-from verl_lite.run.manifest import Manifest, flush_to_disk, newest_whole
-from verl_lite.run.run_folder import LATEST, RunFolder, checkpoints_in, json_safe, write_whole
+from verl_lite.run import drafts, names
+from verl_lite.run.files import checkpoints_in, flush_to_disk, json_safe
+from verl_lite.run.manifest import Manifest, amend, newest_whole
+from verl_lite.run.run_folder import RunFolder
 from verl_lite.trainer.state import TrainState
 
 
@@ -29,7 +31,7 @@ class Checkpoints:
         """Where to continue from. Once this run has saved, its own checkpoints count, whatever `resume_mode` says."""
         trainer = self._config.trainer
         if trainer.resume_mode == "auto" or self.last_saved:
-            found = newest_whole(self._folder.path)
+            found = newest_whole(self._folder.root)
         elif trainer.resume_mode == "resume_path":
             path = Path(trainer.resume_from_path or "")
             if not path.is_dir():
@@ -46,9 +48,35 @@ class Checkpoints:
             workers[role].load(path / role)
 
     def save(self, workers: RayWorkerGroup, state: TrainState, metrics: dict[str, float]) -> None:
-        run, final = self._folder.path, self._folder.path / f"global_step_{state.step}"
+        """A step that is already saved gets only the new state and metrics."""
+        final = self._folder.root / f"global_step_{state.step}"
+        if self.has_saved(state.step):
+            amend(final, state.to_dict(), json_safe(metrics))
+        else:
+            self._write(workers, final, state, metrics)
+            self._folder.note("checkpoint", f"Saved {final.name}")
+        self.last_saved = final
+        self.write_pointers(state)
+        if keep := self._config.trainer.max_actor_ckpt_to_keep:
+            own = [item for item in checkpoints_in(self._folder.root).items() if self._folder.ledger.owns(item[1])]
+            for step, path in own[keep:]:
+                if step not in (state.best_step, *state.earlier_best_steps):
+                    self._folder.ledger.delete_checkpoint(path)
+
+    def has_saved(self, step: int) -> bool:
+        path = self._folder.root / f"global_step_{step}"
+        return not path.is_symlink() and self._folder.ledger.owns(path)
+
+    def write_pointers(self, state: TrainState) -> None:
+        present = checkpoints_in(self._folder.root)
+        self._folder.write(names.LATEST, str(max(present)) if present else None)
+        self._folder.write(names.BEST, None if state.best_step is None else str(state.best_step))
+
+    def _write(self, workers: RayWorkerGroup, final: Path, state: TrainState, metrics: dict[str, float]) -> None:
+        run, ledger = self._folder.root, self._folder.ledger
         self.discard_unfinished()
-        draft, saved = drafts.new_draft_name(run), state.to_dict() | {"chosen": self._chosen}
+        draft = drafts.new_draft_name(run)
+        saved = state.to_dict() | {"chosen": self._chosen, "run": ledger.run, "config": shareable(self._config)}
         with drafts.full_disk_explained(run, self._estimated_bytes()):
             draft.mkdir()
             checksums: dict[Path, str] = {}
@@ -60,31 +88,17 @@ class Checkpoints:
             checksums |= workers["actor"].save_description(draft / "actor")
             base_model = self._config.actor_rollout_ref.model.path
             Manifest(saved, self._identity, base_model, json_safe(metrics)).write(draft, checksums)
-        draft.rename(final)
+            ledger.add_checkpoint(draft, final)
         flush_to_disk(run)
-        self.last_saved = final
-        write_whole(run / LATEST, str(state.step))
-        if state.best_step is not None:
-            write_whole(run / "best_checkpointed_iteration.txt", str(state.best_step))
-        self._folder.note("checkpoint", f"Saved {final.name}")
-        self._prune(state.best_step)
 
     def discard_unfinished(self) -> None:
-        drafts.discard_drafts(self._folder.path)
+        drafts.discard_drafts(self._folder.root)
 
     def _estimated_bytes(self) -> int:
         """Each trained weight and its two moments, in fp32. An export holds the weights once more."""
         actor, critic = self._inputs.actor.trained_parameters, self._inputs.critic
         exports = "hf_model" in self._config.actor_rollout_ref.actor.checkpoint.save_contents
         return 4 * ((3 + exports) * actor + 3 * (critic.parameters if critic else 0))
-
-    def _prune(self, best_step: int | None) -> None:
-        if keep := self._config.trainer.max_actor_ckpt_to_keep:
-            for step, path in list(checkpoints_in(self._folder.path).items())[keep:]:
-                if step != best_step:
-                    # A kill must not leave half of it under its name.
-                    path.rename(drafts.new_draft_name(self._folder.path))
-                    self.discard_unfinished()
 
     def _check_identity(self, path: Path, manifest: Manifest) -> None:
         absent = {"fingerprint": "", "shown": "none"}

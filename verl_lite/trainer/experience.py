@@ -41,6 +41,7 @@ class Experience:
     def __init__(self, config: Config, inputs: Inputs, workers: RayWorkerGroup, pool: RewardPool) -> None:
         self._config, self._inputs, self._workers = config, inputs, workers
         self._scorer = Scorer(config, inputs, workers, pool)
+        self._vocabulary = max(inputs.tokenizer.get_vocab().values()) + 1
 
     def collect(
         self, step: int, sampler: PromptSampler, metrics: StepMetrics
@@ -93,6 +94,8 @@ class Experience:
         ids = generated["response_ids"]
         metrics["perf/generated_tokens"] = metrics.get("perf/generated_tokens", 0) + len(ids.values)
         metrics["perf/generated_tokens_per_second"] = metrics["perf/generated_tokens"] / metrics["timing_s/gen"]
+        if unknown := int((ids.values >= self._vocabulary).sum()):
+            metrics["response/unknown_tokens"] = metrics.get("response/unknown_tokens", 0) + unknown
         mask = ids.like(np.ones(len(ids.values), bool))
         return rows.with_columns(**generated.columns, loss_mask=mask)
 

@@ -54,6 +54,12 @@ class HealthCheck:
             f"The rollout's log-probs differ from the trainer's by {gap:.2f} on average; bf16 explains about 0.04. "
             "Check the rollout's precision and engine_kwargs, or set algorithm.rollout_correction.rollout_is.",
         )  # fmt: skip
+        self._note(
+            "unknown tokens", self._steps_with["unknown tokens"] > 0 or "response/unknown_tokens" in metrics, 1,
+            "The model sampled ids that its tokenizer does not have, and the reward sees nothing in their place. "
+            "response/unknown_tokens counts them. Check actor_rollout_ref.model.tokenizer_path, or cut off such rare "
+            f"tokens with {ROLLOUT}.top_p.",
+        )  # fmt: skip
 
     def _note(self, symptom: str, present: bool, steps: int, warning: str) -> None:
         self._steps_with[symptom] = self._steps_with[symptom] + 1 if present else 0

@@ -10,17 +10,22 @@ from pathlib import Path
 
 from verl_lite.config.loading import config_to_yaml
 from verl_lite.config.schema import Config
+from verl_lite.config.secrets import has_literal_secret
 from verl_lite.controller import RayWorkerGroup, cluster
 from verl_lite.controller.watchdog.driver import DriverWatch
 from verl_lite.errors import ClusterError, Failure, RunFailedError, StoppedError, VerlLiteError, WorkerError
 from verl_lite.preflight import run_preflight
 from verl_lite.preflight.workers import check_loaded_models, check_visible_on_nodes, check_weight_sync
 from verl_lite.reward.pool import RewardPool
-from verl_lite.run.run_folder import RunFolder, write_whole
+from verl_lite.run import names
+from verl_lite.run.files import checkpoints_in
+from verl_lite.run.manifest import Manifest
+from verl_lite.run.run_folder import RunFolder
 from verl_lite.trainer.checkpoints import Checkpoints
 from verl_lite.trainer.health import add_memory_advice
 from verl_lite.trainer.loop import TrainingLoop, is_finished
 from verl_lite.trainer.recorder import Recorder
+from verl_lite.trainer.resuming import changed_settings, report_changes
 from verl_lite.trainer.state import TrainState
 from verl_lite.trainer.stopping import StopRequest
 from verl_lite.workers.group import roles_of, start_workers
@@ -34,7 +39,7 @@ class RayPPOTrainer:
     def __init__(self, config: Config) -> None:
         self._preflight = run_preflight(config)
         self.config = self._preflight.config
-        self._folder = RunFolder(Path(self.config.trainer.default_local_dir))
+        self._folder = RunFolder(self.config.trainer)
         self._checkpoints = Checkpoints(self._preflight, self._folder)
         self._stop, self._watch = StopRequest(), DriverWatch(self.config.watchdog)
 
@@ -42,7 +47,7 @@ class RayPPOTrainer:
         """Train to the end, and return the last step's metrics. Raises a `VerlLiteError` that names the cause."""
         with self._folder.held(), self._stop.listening():
             try:
-                with self._watch.watching(self._folder.path / "failure.json"):
+                with self._watch.watching(self._folder.path / names.FAILURE):
                     return self._fit()
             except RunFailedError as error:
                 if self._stop.signal_number and "driver" not in error.failure.stacks:
@@ -113,15 +118,23 @@ class RayPPOTrainer:
                 loop.run(self._stop, self._watch)
 
     def _start(self, recorder: Recorder, cleanup: ExitStack) -> TrainingLoop | None:
-        """Returns None where the checkpoint has no step left to train."""
-        config, folder, inputs = self.config, self._folder, self._preflight.inputs
+        """Returns None where the checkpoint has nothing left to do."""
+        config, folder, trains = self.config, self._folder, not self.config.trainer.val_only
         path, manifest = self._checkpoints.find() or (None, None)
-        state = TrainState.start(config, len(inputs.train), manifest.state if manifest else None)
-        if manifest and is_finished(self._preflight, state) and not config.trainer.val_only:
-            folder.merge_metrics(state.step, manifest.metrics)
-            log.info(f"{path} is already at the last step. Raise trainer.total_training_steps to go on.")
-            return None
-        (folder.path / "failure.json").unlink(missing_ok=True)
+        folder.identify(path)
+        state = TrainState.start(config, len(self._preflight.inputs.train), manifest.state if manifest else None)
+        if path and manifest and trains:
+            self._note_changes(path, manifest, state)
+            if is_finished(self._preflight, state) and not state.validation_pending:
+                if folder.ledger.owns(path):
+                    folder.merge_metrics(state.step, manifest.metrics)
+                log.info(
+                    f"{path} is already at the last step. Raise trainer.total_training_steps to go on, or set "
+                    "trainer.resume_mode=disable to start again."
+                )
+                return None
+        folder.clear_failure()
+        recorder.loggers()
         pool = cleanup.enter_context(closing(RewardPool(config.reward, config.env_vars)))
         workers = cleanup.enter_context(start_workers(config))
         self._build_roles(workers)
@@ -129,20 +142,35 @@ class RayPPOTrainer:
             self._checkpoints.load(workers, path)
             log.info(f"Resumed from {path}.")
         check_weight_sync(config, workers)
-        if not config.trainer.val_only:
-            folder.rewind(state.step if manifest else None)
-            write_whole(folder.path / "config.yaml", config_to_yaml(config))
-        if manifest:  # A kill may have come between the checkpoint and its line of metrics.
-            folder.merge_metrics(state.step, manifest.metrics)
+        folder.rewind(path, state.step)  # Only now, so that a launch that cannot start leaves the earlier run in place.
+        self._write_config()
+        if trains:
+            if state.best_step not in checkpoints_in(folder.root):
+                state.forget_best()
+            self._checkpoints.write_pointers(state)
+            if manifest:  # A kill may have come between the checkpoint and its line of metrics.
+                folder.merge_metrics(state.step, manifest.metrics)
+        elif folder.path != folder.root:
+            log.info(f"The results go to {folder.path}, apart from the training run's.")
         folder.note("resume" if path else "start", f"From step {state.step}")
         return TrainingLoop(self._preflight, state, workers, pool, self._checkpoints, recorder, folder)
 
+    def _note_changes(self, checkpoint: Path, manifest: Manifest, state: TrainState) -> None:
+        if changes := changed_settings(self.config, checkpoint, manifest):
+            log.info(report := report_changes(changes))
+            self._folder.note("changed", report)
+        if changes.keys() & {"trainer.best_checkpoint_metric", "trainer.best_checkpoint_mode"}:
+            state.forget_best()
+
+    def _write_config(self) -> None:
+        self._folder.write_config(config_to_yaml(self.config), private=has_literal_secret(self.config))
+
     def _build_roles(self, workers: RayWorkerGroup) -> None:
-        path, roles = self._folder.path, roles_of(self.config)
+        roles = roles_of(self.config)
         listing = [worker | {"roles": list(roles)} for worker in workers.describe_workers()]
-        write_whole(path / "workers.json", json.dumps(listing, indent=2))
-        if not (path / "config.yaml").exists():  # An earlier run's stays until its other files are set aside.
-            write_whole(path / "config.yaml", config_to_yaml(self.config))
+        self._folder.write(names.WORKERS, json.dumps(listing, indent=2))
+        if not (self._folder.path / names.CONFIG).exists():  # An earlier run's stays with its other files for now.
+            self._write_config()
         if cluster.joins_a_cluster():
             check_visible_on_nodes(self.config, workers)
         for name, (factory, replicas) in roles.items():

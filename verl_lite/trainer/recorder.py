@@ -7,7 +7,8 @@ from verl_lite.batch import Batch
 from verl_lite.batch.partition import rows_by_group
 from verl_lite.errors import StoppedError
 from verl_lite.preflight import Preflight
-from verl_lite.run.run_folder import RunFolder, as_lines, write_whole
+from verl_lite.run import names
+from verl_lite.run.run_folder import RunFolder
 from verl_lite.tracking.console import Console
 from verl_lite.tracking.loggers import Loggers
 
@@ -18,16 +19,24 @@ class Recorder:
     def __init__(self, preflight: Preflight, folder: RunFolder) -> None:
         self._trainer, self._tokenizer, self._folder = preflight.config.trainer, preflight.inputs.tokenizer, folder
         self.console = Console(preflight.total_steps, "console" in self._trainer.logger)
-        self._loggers = Loggers(preflight.config, folder.path)
+        self._config = preflight.config
+        self._loggers: Loggers | None = None
         self.last_metrics: dict[str, float] = {}
 
-    def metrics(self, step: int, metrics: dict[str, float]) -> None:
+    def loggers(self) -> Loggers:
+        """The first call starts them. It must come after the run knows whether it continues an earlier one."""
+        if self._loggers is None:
+            self._folder.claim_for_loggers()
+            self._loggers = Loggers(self._config, self._folder.path)
+        return self._loggers
+
+    def metrics(self, step: int, metrics: dict[str, float], merge: bool = False) -> None:
         self.last_metrics = {"step": step} | metrics
-        if self._trainer.val_only:
+        if merge:
             self._folder.merge_metrics(step, metrics)
         else:
-            self._folder.append("metrics.jsonl", [self.last_metrics])
-        self._loggers.log(step, metrics)
+            self._folder.append(names.METRICS, [self.last_metrics])
+        self.loggers().log(step, metrics)
         self.console.show_step(step, metrics)
 
     def responses(self, step: int, batch: Batch, split: str) -> None:
@@ -35,14 +44,13 @@ class Recorder:
         wanted = max(SAMPLES_KEPT[split], self._trainer.log_val_generations if validates else 0)
         samples = [self._sample(batch, rows[0]) for rows in rows_by_group(batch)[:wanted]]
         kept = samples[: SAMPLES_KEPT[split]]
-        self._folder.append("samples.jsonl", ({"step": step, "split": split} | sample for sample in kept))
+        self._folder.append(names.SAMPLES, ({"step": step, "split": split} | sample for sample in kept))
         if validates:
             self.console.remember_answers([prompt.messages[-1]["content"] for prompt in _prompts(batch)], kept)
             if self._trainer.log_val_generations:
-                self._loggers.log_generations(step, samples[: self._trainer.log_val_generations])
+                self.loggers().log_generations(step, samples[: self._trainer.log_val_generations])
         if folder := self._trainer.validation_data_dir if validates else self._trainer.rollout_data_dir:
-            lines = as_lines(self._dump(step, batch, row) for row in range(len(batch)))
-            write_whole(Path(folder, f"{step}.jsonl"), lines)
+            self._folder.dump(Path(folder), step, (self._dump(step, batch, row) for row in range(len(batch))))
 
     def __enter__(self) -> Self:
         return self
@@ -50,7 +58,8 @@ class Recorder:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self.console.close()
         stopped = isinstance(error, StoppedError | KeyboardInterrupt)
-        self._loggers.close("stopped" if stopped else "failed" if error else "finished")
+        if self._loggers:
+            self._loggers.close("stopped" if stopped else "failed" if error else "finished")
 
     def _sample(self, batch: Batch, row: int) -> dict[str, Any]:
         prompt = self._tokenizer.decode(batch["prompt_ids"][row].tolist(), skip_special_tokens=True)

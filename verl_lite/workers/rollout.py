@@ -10,7 +10,7 @@ from verl_lite.data.tokenizer import load_tokenizer
 from verl_lite.engine.engine import Engine
 from verl_lite.rollout.graphs import CudaGraphs
 from verl_lite.rollout.hf import HfRollout
-from verl_lite.rollout.interface import Request, RolloutEngine, Sampling, generate
+from verl_lite.rollout.interface import Completion, Request, RolloutEngine, Sampling, generate
 from verl_lite.rollout.pooled_decoder import PooledDecoder
 from verl_lite.rollout.trials import FastPaths
 from verl_lite.rollout.vllm import VllmRollout
@@ -70,7 +70,7 @@ class Rollout(Role):
         """The text is decoded here, on all ranks at once. The driver would take a second for a million tokens."""
         rows = enumerate(zip(batch["prompt_ids"], batch["seed"].tolist(), strict=True))
         done = generate(self._engine, [Request(row, prompt, sampling, seed) for row, (prompt, seed) in rows])
-        texts = [self._tokenizer.decode(one.tokens.tolist(), skip_special_tokens=True) for one in done]
+        texts = [self._decode(one) for one in done]
         return Batch(
             {
                 "response_ids": Ragged.from_rows((one.tokens for one in done), np.int32),
@@ -79,6 +79,12 @@ class Rollout(Role):
                 "output": np.array(texts, object),
             }
         )
+
+    def _decode(self, completion: Completion) -> str:
+        if not self.config.reward.keep_special_tokens:
+            return self._tokenizer.decode(completion.tokens.tolist(), skip_special_tokens=True)
+        tokens = completion.tokens[:-1] if completion.finish_reason == "stop" else completion.tokens
+        return self._tokenizer.decode(tokens.tolist(), skip_special_tokens=False)
 
     @register()
     def sleep(self) -> None:

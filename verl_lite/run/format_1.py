@@ -1,0 +1,37 @@
+"""The first release kept no ledger, so what its run wrote is told from names and content."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import yaml
+
+from verl_lite.run import names
+from verl_lite.run.files import checkpoints_in, dumps_in, first_record
+from verl_lite.run.manifest import unchecked_state
+
+DUMP_FIELDS = {"uid", "step", "prompt_ids", "response_ids"}
+
+
+def files_of_unrecorded_run(folder: Path) -> dict[Path, bool]:
+    """Each with whether it grows. They become a run's own only if it resumes from one of these checkpoints."""
+    saved = [path for path in checkpoints_in(folder).values() if "run" not in (unchecked_state(path) or {"run": ""})]
+    dumps = [path for place in _dump_folders(folder) for path in dumps_in(place).values()]
+    whole = [folder / name for name in (names.CONFIG, names.WORKERS, names.LATEST, names.BEST)]
+    growing = [folder / name for name in (names.METRICS, names.SAMPLES, *names.LOGGER_FILES.values())]
+    found = dict.fromkeys(
+        [*saved, *whole, *(path for path in dumps if first_record(path).keys() >= DUMP_FIELDS)], False
+    )
+    return {path: grows for path, grows in (found | dict.fromkeys(growing, True)).items() if path.exists()}
+
+
+def _dump_folders(folder: Path) -> list[Path]:
+    """In a copy, a folder that lay outside the original stays the original's."""
+    with suppress(OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
+        trainer = yaml.safe_load((folder / names.CONFIG).read_bytes())["trainer"]
+        original = Path(trainer["default_local_dir"])
+        is_copy = original.exists() and not os.path.samefile(original, folder)
+        places = [Path(trainer[key]) for key in names.DUMP_KEYS if trainer[key]]
+        inside = [folder / place.relative_to(original) for place in places if place.is_relative_to(original)]
+        return inside + [place for place in places if not (is_copy or place.is_relative_to(original))]
+    return []
