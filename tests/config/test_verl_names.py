@@ -25,6 +25,8 @@ ACTOR, ROLLOUT, REF = (f"actor_rollout_ref.{role}" for role in ("actor", "rollou
         ("reward_model.model.fsdp_config.param_offload=true", "reward.reward_model.fsdp.param_offload=true"),
         ("reward_model.overlong_buffer.len=5", "reward.reward_kwargs.overlong_buffer_cfg.len=5"),
         ("critic.model.fsdp_config.ulysses_sequence_parallel_size=2", "critic.ulysses_sequence_parallel_size=2"),
+        (f"+{ROLLOUT}.n_val=8", f"{ROLLOUT}.val_kwargs.n=8"),
+        (f"{ROLLOUT}.val_temperature=0.6", f"{ROLLOUT}.val_kwargs.temperature=0.6"),
         ("trainer.logger=[console,tracking]", "trainer.logger=[console,wandb]"),
     ],
 )

@@ -112,7 +112,6 @@ def test_built_in_scorers(make_pool):
     assert pool.check({"openai/gsm8k"}) == "built-in, for openai/gsm8k"
     expected = [RewardResult(1.0, {"acc": 1.0}), RewardResult(0.0, {"acc": 0.0})]
     assert score(pool, ["#### 7", "#### 8"], source="openai/gsm8k") == expected
-    pytest.importorskip("math_verify")
     assert scores(pool, [r"Answer: \frac{14}{2}"], source="math_dapo") == [1]
 
 
@@ -255,12 +254,11 @@ def test_a_broken_import_is_never_skipped(make_pool):
         score(make_pool("1 / 0", on_error="skip"), "a")
 
 
-def test_check_refuses_data_sources_that_cannot_be_scored(make_pool, monkeypatch):
+def test_check_refuses_data_sources_that_cannot_be_scored(make_pool):
     with pytest.raises(ConfigError, match="No scorer for the data source 'mine'"):
         make_pool().check({"mine", "openai/gsm8k"})
-    monkeypatch.setitem(sys.modules, "math_verify", None)
-    with pytest.raises(ConfigError, match=r'aime2025 needs math-verify: pip install "\.\[math\]"'):
-        make_pool().check({"aime2025"})
+    with pytest.raises(ConfigError, match="No scorer for the data source 'codecontests'"):
+        make_pool().check({"aime2025", "numina_olympiads", "searchR1_nq", "codecontests"})
     assert has_scorer(RewardConfig(), {"openai/gsm8k", "aime2025"})
     assert not has_scorer(RewardConfig(), {"openai/gsm8k", "mine"})
     assert has_scorer(RewardConfig(custom_reward_function={"path": "reward.py"}), {"mine"})

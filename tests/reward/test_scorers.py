@@ -1,6 +1,11 @@
+import json
+from pathlib import Path
+
 import pytest
 
 from verl_lite.reward.scorers import compute_score
+
+GSM8K = Path(__file__).parents[3] / "shared" / "data" / "gsm8k"
 
 
 @pytest.mark.parametrize(
@@ -17,10 +22,49 @@ from verl_lite.reward.scorers import compute_score
         ("#### 1000", "First add 1 and 999.\n#### 1,000", 1),
         ("The answer is 72", "72", 0),
         ("", "0", 0),
+        ("#### 3/5", "3/4", 0),
+        ("#### 0.75", "3/4", 1),
+        ("#### 3", "3/4", 0),
+        ("#### 18.0", 18.0, 1),
+        ("#### 1.8 million", "1800000", 1),
     ],
 )
 def test_gsm8k_reads_the_last_marked_number(response, truth, score):
     assert compute_score("openai/gsm8k", response, truth) == score
+
+
+EIGHTEEN = r"""
+    18 eggs ; 18 dollars a day. ; **18** ; \boxed{18} ; \$18 ; $18$ ; 18% ; 18g ; 18 km/h ; 18! ; 36/2 ; 18 #### ;
+    18 (eighteen) ; 18. The answer is 18. ; 18<|im_end|> ; 18</answer> ; 18 is the answer ; 18, as shown ; \(18\) ;
+    18 years old ; 18 o'clock ; 18 times ; 9 * 2 = 18 ; 18-year-olds ; 18 of them ; 18 TVs ; 18 T-shirts ; 18.
+"""
+
+
+@pytest.mark.parametrize("answer", EIGHTEEN.split(";"))
+def test_gsm8k_allows_what_leaves_the_number_as_it_is(answer):
+    assert compute_score("openai/gsm8k", f"#### {answer.strip()}\n#### Explanation", "18") == 1
+
+
+NOT_EIGHTEEN = r"""
+    18/2 ; 18.5 ; 1,8 ; 1 8 ; 18,000 ; 18 000 ; 18e3 ; 18^2 ; 18² ; 18k ; 18x ; 18 1/2 ; 18½ ; 18-20 ; 18 or 20 ;
+    18, 20 ; 18 to 20 ; 18 million ; 18 Million ; 18 hundred ; 18 thirds ; 18 and a half ; 18 or more ; 18:30 ; 18_9 ;
+    18.0.1 ; 18 + 2 = 20 ; 18. No, 20 ; 18 is wrong ; 18 hours 30 minutes ; 18 squared ; 18\pi ; -18 ; 18万 ;
+    18. That is wrong ; 18 (or twenty)
+"""
+
+
+@pytest.mark.parametrize("answer", NOT_EIGHTEEN.split(";"))
+def test_gsm8k_compares_the_whole_answer(answer):
+    assert compute_score("openai/gsm8k", f"#### 18\n#### {answer.strip()}", "18") == 0
+
+
+@pytest.mark.skipif(not GSM8K.is_dir(), reason="GSM8K is not in ../shared/data")
+def test_every_gsm8k_solution_earns_its_own_answer_and_no_other():
+    lines = [line for path in GSM8K.glob("*.jsonl") for line in path.read_text(encoding="utf-8").split("\n") if line]
+    assert len(lines) == 8792
+    for solution in (json.loads(line)["answer"] for line in lines):
+        truth = int(solution.rpartition("#### ")[2].replace(",", ""))
+        assert [compute_score("openai/gsm8k", solution, str(number)) for number in (truth, truth + 1)] == [1, 0]
 
 
 @pytest.mark.parametrize("truth", [None, "seventy-two"])
@@ -38,10 +82,14 @@ def test_a_ground_truth_that_nothing_could_match_is_an_error(truth):
         (r"\boxed{\{2, 1\}}", r"\{1, 2\}", 1),
         (r"\boxed{\frac{1}{2}", r"\frac{1}{2}", 0),
         ("It is 4", "4", 0),
+        (r"\boxed{40}", r"40\%", 1),
+        (r"\boxed{31_7}", "31_5", 0),
+        (r"$\boxed 4$", "4", 1),
+        (r"\boxed{3} \fbox{4}", r"So it is $\boxed{4}$.", 1),
+        (r"\boxed{}", "", 0),
     ],
 )
 def test_math_compares_the_last_box_symbolically(response, truth, score):
-    pytest.importorskip("math_verify")
     assert compute_score("lighteval/MATH", response, truth) == score
 
 
@@ -55,10 +103,100 @@ def test_math_compares_the_last_box_symbolically(response, truth, score):
         ("So \\boxed{34}", True),
         ("\\boxed{34}\nAnswer: 35", False),
         ("34", False),
+        ("First answer: 34\n" + "More thought. " * 50 + "\\boxed{35}", False),
+        ("First answer: 35\n" + "More thought. " * 50 + "\\boxed{34}", True),
+        ("\\boxed{35}\n" + "More thought. " * 50 + "\nAnswer: 34", True),
+        ("Answer: 35. No, the answer: 34", True),
+        ("Answer: 34\nI was told to use \\boxed{}", True),
+        ("\\boxed{34}\nAnswer:", True),
+        ("**Final Answer**:\n\\[\n34\n\\]", True),
+        ("\\textbf{Answer:} 34", True),
+        ("\\text{Answer: } 34", True),
+        ("Answer: **34**.", True),
+        ("Answer: $m + n = 34$", True),
+        ("Answer: The value of $x$ is $34$. I hope that helps.", True),
+        ("Answer: There are 34 ways.", True),
+        ("Answer: a 34", True),
+        ('Answer: "34"', True),
+        ("Answer: 34 square units", True),
+        ("Answer: It is not $34$", False),
+        ("Answer: $34$ or $35$", False),
+        ("Answer: 3 4", False),
+        ("Answer: 34/2", False),
     ],
 )
 @pytest.mark.parametrize("source", ["math_dapo", "aime2024"])
 def test_dapo_and_aime_score_plus_or_minus_one(source, response, right):
-    pytest.importorskip("math_verify")
     result = compute_score(source, response, "34")
     assert (result["score"], result["acc"]) == ((1, 1) if right else (-1, 0))
+
+
+@pytest.mark.parametrize(
+    ("response", "score"),
+    [
+        (r"The answer is 3, or rather \boxed{0.5}. This answer is exact.", 1),
+        ("So the answer is $1/2$.", 1),
+        ("Answer: 1/2", 1),
+        ("We try 3. Then x = 0.5.", 1),
+        ("We try 0.5. Then x = 3.", 0),
+        (r"The answer is 0.5, or rather \boxed{3}", 0),
+        ("", 0),
+    ],
+)
+def test_numina_takes_the_marked_answer_or_the_closing_statement(response, score):
+    assert compute_score("numina_olympiads", response, r"\frac{1}{2}") == score
+
+
+@pytest.mark.parametrize(
+    ("response", "truth", "score"),
+    [
+        ("<answer> the eiffel tower. </answer>", {"target": ["Louvre", "Eiffel Tower"]}, 1),
+        ("<answer>Rome</answer> <answer>Paris</answer>", {"target": "Paris"}, 1),
+        ("<answer>Paris</answer> <answer>Rome</answer>", ["Paris"], 0),
+        ("<answer>US</answer>", '{"target": ["U.S."]}', 1),
+        ("<answer>Paris or Rome</answer>", "Paris", 0),
+        ("Paris", "Paris", 0),
+        ("<answer>35</answer>", "3.5", 0),
+        ("<answer>5</answer>", "-5", 0),
+        ("<answer>1,000</answer>", 1000, 1),
+        ("<answer></answer>", "The The", 0),
+        ("<answer>Paris</answer>" * 11, "Paris", 0.25),
+    ],
+)
+def test_search_r1_matches_the_last_tagged_phrase(response, truth, score):
+    assert compute_score("searchR1_nq", response, truth) == score
+
+
+COSTLY = {
+    "tower": "9^{9^{9^9}}",
+    "factorial": "((99!)!)!",
+    "exponent": "1e999999999",
+    "inexact tower": r"\pi^{e^{e^{e^{9}}}}",
+    "sine": r"\sin(9^{9999}i)",
+    "binomial": r"\binom{10^{99}}{10^{98}}",
+    "zero": "0^{0.5^{-99999}}",
+    "brackets": "(" * 490 + "1" + ")" * 490,
+    "signs": r"\{\pm" * 60 + "1" + r"\}" * 60,
+    "relations": "=".join("(x=" * 40 + digit + ")" * 40 for digit in "12"),
+    "digits": "9" * 200_000,
+    "braces": "{" * 200_000,
+    "spaces": " " * 200_000 + "x",
+    "stars": "1" + "*" * 200_000 + "x",
+    "markers": "answer: #### \\boxed{" * 20_000,
+    "hashes": "#" * 200_000,
+    "empty markers": "answer:* " * 20_000,
+}
+
+
+@pytest.mark.parametrize("name", COSTLY)
+@pytest.mark.parametrize("source", ["openai/gsm8k", "lighteval/MATH", "math_dapo", "numina_cn_k12"])
+def test_an_answer_that_would_take_for_ever_is_wrong(source, name):
+    for response in (f"#### {COSTLY[name]}", f"Answer: {COSTLY[name]}", f"\\boxed{{{COSTLY[name]}}}"):
+        result = compute_score(source, response, "7")
+        assert (result["acc"] if source == "math_dapo" else result) == 0
+
+
+def test_an_answer_is_never_run(tmp_path):
+    code = f"__import__('pathlib').Path({str(tmp_path / 'ran')!r}).touch() or 7"
+    assert compute_score("lighteval/MATH", f"\\boxed{{{code}}}", "7") == 0
+    assert not list(tmp_path.iterdir())

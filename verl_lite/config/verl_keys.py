@@ -26,6 +26,8 @@ RENAMED = {
     f"{ACTOR}.policy_loss.tau_neg": f"{ACTOR}.tau_neg",
     f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size": f"{ACTOR}.ulysses_sequence_parallel_size",
     f"{REF}.fsdp_config.ulysses_sequence_parallel_size": f"{REF}.ulysses_sequence_parallel_size",
+    f"{ROLLOUT}.n_val": f"{ROLLOUT}.val_kwargs.n",  # These two come from forks of verl.
+    f"{ROLLOUT}.val_temperature": f"{ROLLOUT}.val_kwargs.temperature",
     f"{ROLLOUT}.prompt_length": "data.max_prompt_length",
     f"{ROLLOUT}.response_length": "data.max_response_length",
     f"{{{ROLLOUT},data}}.trust_remote_code": f"{MODEL}.trust_remote_code",

@@ -1,23 +1,24 @@
-"""verl's contract for a reward function: how it is found, what it is passed and what it may return."""
+"""verl's contract for a reward function: how it is found and what it is passed."""
 
 import inspect
-import json
-import math
-import reprlib
+import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from verl_lite.reward import scorers
+from verl_lite.reward.aliases import advice_on, provide_verl
 
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 BATCH_ARGUMENTS = tuple(f"{name}s" for name in ARGUMENTS)
-
-Outcome = tuple[float, dict[str, Any]] | str  # A score with its extras, or why there is none.
+MODULE_PREFIX = "pkg://"
+ROOT_PACKAGE = "reward_folder"
 
 
 class UnusableFunctionError(Exception):
@@ -26,7 +27,7 @@ class UnusableFunctionError(Exception):
 
 @dataclass(frozen=True)
 class FunctionSpec:
-    path: Path | None  # None is the built-in scorers.
+    path: str | None  # A file, or `pkg://` and a module. None is the built-in scorers.
     name: str
     kwargs: dict[str, Any]
     batched: bool
@@ -35,8 +36,8 @@ class FunctionSpec:
         return f"{self.name} in {self.path}" if self.path else "the built-in scorer"
 
 
-def load_function(spec: FunctionSpec) -> Callable[[tuple[Any, ...]], Any]:
-    """Import the function, and return a caller that takes the values of `ARGUMENTS` in order."""
+def load_function(spec: FunctionSpec) -> tuple[Callable[[tuple[Any, ...]], Any], bool]:
+    """Returns a caller that takes the values of `ARGUMENTS` in order, and whether the function needs a ground truth."""
     function = _import_function(spec.path, spec.name) if spec.path else scorers.compute_score
     offered = BATCH_ARGUMENTS if spec.batched else ARGUMENTS
     signature = inspect.signature(function)
@@ -49,20 +50,17 @@ def load_function(spec: FunctionSpec) -> Callable[[tuple[Any, ...]], Any]:
         if set(ARGUMENTS if spec.batched else BATCH_ARGUMENTS) & set(signature.parameters):
             advice += f" Its names suggest reward.reward_manager.name={'naive' if spec.batched else 'batch'}."
         raise UnusableFunctionError(f"its signature {signature} does not fit: {error}.\n{advice}") from None
-    return lambda values: function(**{name: values[place] for name, place in wanted.items()} | spec.kwargs)
+
+    def call(values: tuple[Any, ...]) -> Any:
+        return function(**{name: values[place] for name, place in wanted.items()} | spec.kwargs)
+
+    truth = offered[ARGUMENTS.index("ground_truth")]
+    return call, truth in signature.parameters and truth not in spec.kwargs
 
 
-def _import_function(path: Path, name: str) -> Callable[..., Any]:
-    if not path.is_file():
-        raise UnusableFunctionError("there is no such file. Check reward.custom_reward_function.path.")
-    # Under its own name, so that its neighbours, pickle and multiprocessing find the same module.
-    taken = path.stem in sys.modules or path.stem in sys.stdlib_module_names
-    loader = SourceFileLoader("custom_reward" if taken else path.stem, str(path))
-    module_spec = spec_from_loader(loader.name, loader)
-    assert module_spec is not None
-    module = sys.modules[loader.name] = module_from_spec(module_spec)
-    sys.path.insert(0, str(path.parent))
-    loader.exec_module(module)
+def _import_function(source: str, name: str) -> Callable[..., Any]:
+    provide_verl()
+    module = _import_module(source) if source.startswith(MODULE_PREFIX) else _import_file(Path(source))
     if not callable(getattr(module, name, None)):
         defined = [key for key, value in inspect.getmembers(module, inspect.isfunction) if not key.startswith("_")]
         raise UnusableFunctionError(
@@ -72,29 +70,41 @@ def _import_function(path: Path, name: str) -> Callable[..., Any]:
     return getattr(module, name)
 
 
-def read_result(result: Any) -> Outcome:
-    is_dict = isinstance(result, Mapping)
-    if is_dict and "score" not in result:
-        return f"returned a dict with no 'score' key: {reprlib.repr(result)}"
-    value = result["score"] if is_dict else result
+def _import_module(source: str) -> ModuleType:
+    name = source.removeprefix(MODULE_PREFIX).replace("/", ".")
+    sys.path.append(os.getcwd())  # `python -m` puts it there, and the `verl-lite` command does not.
     try:
-        score = math.nan if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        score = math.nan
-    if not math.isfinite(score):
-        return f"returned the score {reprlib.repr(value)}, which is not a finite number"
-    if not is_dict:
-        return score, {"acc": score}
-    extras = json.dumps({str(key): item for key, item in result.items() if key != "score"}, default=_plain)
-    return score, json.loads(extras, parse_constant=lambda _: None)
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise UnusableFunctionError(
+            f"there is no module {error.name} in the working directory or on PYTHONPATH. "
+            f"Check reward.custom_reward_function.path.{advice_on(error)}"
+        ) from None
 
 
-def read_batch_result(result: Any, count: int) -> list[Outcome]:
-    if isinstance(result, Mapping | str) or not hasattr(result, "__iter__"):
-        return [f"returned {reprlib.repr(result)}, not a list with one result for each response"] * count
-    outcomes = [read_result(item) for item in result]
-    return outcomes if len(outcomes) == count else [f"returned {len(outcomes)} results for {count} responses"] * count
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise UnusableFunctionError("there is no such file. Check reward.custom_reward_function.path.")
+    # Under its own name, so that its neighbours, pickle and multiprocessing find the same module.
+    taken = path.stem in sys.modules or path.stem in sys.stdlib_module_names
+    loader = SourceFileLoader("custom_reward" if taken else path.stem, str(path))
+    # As with `python -m`, the spec has the full name, from which relative imports start.
+    module_spec = spec_from_file_location(f"{_package_of(path.parent)}.{loader.name}", path, loader=loader)
+    assert module_spec is not None
+    module_spec.submodule_search_locations = None
+    module = sys.modules[loader.name] = module_from_spec(module_spec)
+    module.__name__ = loader.name
+    sys.path.insert(0, str(path.parent))
+    loader.exec_module(module)
+    return module
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+def _package_of(folder: Path) -> str:
+    """Name the folder as a package. It is imported only if the file has a relative import."""
+    root = next(parent for parent in (folder, *folder.parents) if not (parent / "__init__.py").is_file())
+    sys.modules[ROOT_PACKAGE] = ModuleType(ROOT_PACKAGE)
+    sys.modules[ROOT_PACKAGE].__path__ = [str(root)]
+    sys.path.append(str(root))  # A package's files may also import each other by their full names.
+    return ".".join([ROOT_PACKAGE, *folder.relative_to(root).parts])

@@ -11,15 +11,15 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from verl_lite.config.schema import RewardConfig
 from verl_lite.errors import ConfigError, Failure, RewardError
 from verl_lite.reward import scorers
-from verl_lite.reward.function import ARGUMENTS, FunctionSpec, Outcome
+from verl_lite.reward.function import ARGUMENTS, MODULE_PREFIX, FunctionSpec
 from verl_lite.reward.process import RewardProcess
+from verl_lite.reward.results import Outcome
 
 IMPORT_TIMEOUT_S = 120.0
 TICK_S = 0.05
@@ -65,6 +65,8 @@ class RewardPool:
     def __init__(self, config: RewardConfig, env: Mapping[str, str] | None = None) -> None:
         self._config, self._env = config, {**os.environ, **env} if env else None
         self._spec = _function_spec(config)
+        # Whether the function names a ground-truth parameter. For the user's own, `check` finds out.
+        self.takes_ground_truth = self._spec.path is None
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._size = min(config.num_workers, cores)
         self._processes: list[RewardProcess] = []
@@ -81,6 +83,7 @@ class RewardPool:
             self._run(_Job({}, deque(), self._closed))
         except RewardError as error:
             raise ConfigError(error.failure.message) from None
+        self.takes_ground_truth = any(process.takes_ground_truth for process in self._processes)
         return f"{self._spec}{', called once for each batch' if self._spec.batched else ''}"
 
     def submit(self, requests: Sequence[RewardRequest]) -> Future[list[RewardResult]]:
@@ -215,7 +218,9 @@ def _function_spec(config: RewardConfig) -> FunctionSpec:
     custom = config.custom_reward_function
     if not custom.path:
         return FunctionSpec(None, "compute_score", {}, batched=False)
-    path = Path(custom.path).expanduser().absolute()
+    path = custom.path
+    if not path.startswith(MODULE_PREFIX):
+        path = str(Path(path.removeprefix("file://")).expanduser().absolute())
     return FunctionSpec(path, custom.name, custom.reward_kwargs, batched=config.reward_manager.name == "batch")
 
 
@@ -227,9 +232,6 @@ def _check_built_in(data_sources: set[str]) -> str:
             f"No scorer for the data source {', '.join(map(repr, unknown[:10]))}{more}.\n"
             f"Set reward.custom_reward_function.path to a Python file, or use one of: {scorers.KNOWN_SOURCES}."
         )
-    symbolic = [source for source in sources if scorers.find_scorer(source) in scorers.NEED_MATH_VERIFY]
-    if symbolic and find_spec("math_verify") is None:
-        raise ConfigError(f'Scoring {", ".join(symbolic)} needs math-verify: pip install ".[math]"')
     return f"built-in, for {', '.join(sources)}"
 
 

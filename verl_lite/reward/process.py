@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from verl_lite.reward.function import FunctionSpec, Outcome
+from verl_lite.reward.function import FunctionSpec
+from verl_lite.reward.results import Outcome
 from verl_lite.reward.worker import HEADER_BYTES, STACK_SIGNAL, frame
 
 # With the driver's import path, the user's file imports whatever it could import in the driver.
@@ -25,6 +26,7 @@ MAX_OVERLAP = 128
 class RewardProcess:
     def __init__(self, spec: FunctionSpec, env: dict[str, str] | None) -> None:
         self.ready = False
+        self.takes_ground_truth = False
         self.unusable: str | None = None
         self.import_seconds = 0.0
         self.seconds: dict[int, float] = {}  # What each unanswered call has used of its time limit.
@@ -85,7 +87,7 @@ class RewardProcess:
         """Send and receive what the socket allows, and yield the calls that were answered."""
         for event, call, detail in self._messages():
             if event == "ready":
-                self.ready = True
+                self.ready, self.takes_ground_truth = True, detail
             elif event == "unusable":
                 self.unusable = detail
             elif event in ("running", "idle"):

@@ -1,81 +1,102 @@
 """The built-in scorers, chosen by a row's data source."""
 
+import json
 import re
-from collections.abc import Callable
-from decimal import Decimal
+import string
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
-NUMBER = r"-?(?:\d[\d,]*(?:\.\d+)?|\.\d+)"
-MATH_SOURCES = ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500")
-DAPO_SOURCES = ("math_dapo", "math", "math_dapo_reasoning")
-KNOWN_SOURCES = ", ".join(["openai/gsm8k", *MATH_SOURCES, *DAPO_SOURCES, "aime*"])
+from verl_lite.reward import extraction
+from verl_lite.reward.answers.comparison import is_number, same_answer
+
+MAX_ANSWER_TAGS = 10
 
 
-def score_gsm8k(response: str, truth: str) -> float:
-    """1 if the last `#### N` is the right number, else 0."""
-    expected = _last_marked_number(f"#### {truth}")
-    if expected is None:
+def score_gsm8k(response: str, truth: Any) -> float:
+    """1 if what follows the last `####` is the right number, else 0."""
+    expected = extraction.after_hashes(f"#### {truth}")
+    if expected is None or not is_number(expected := _with_unit_marked(expected)):
         raise ValueError(f"the ground truth of openai/gsm8k must be a number, not {truth!r}")
-    return float(_last_marked_number(response) == expected)
+    return float(same_answer(_with_unit_marked(extraction.after_hashes(response) or ""), expected))
 
 
-def score_math(response: str, truth: str) -> float:
-    r"""1 if the last `\boxed{}` is equivalent to the truth, else 0."""
-    return float(_equivalent(_last_boxed(response), truth))
+def score_math(response: str, truth: Any) -> float:
+    r"""1 if the last `\boxed{}` is right, else 0."""
+    return float(is_right(extraction.last_box(response), truth))
 
 
-def score_dapo(response: str, truth: str) -> dict[str, Any]:
-    r"""1 if the last `Answer:` line, or without one the last `\boxed{}`, is equivalent to the truth, else -1."""
-    lines = re.findall(r"(?i)answer[ *]*:[\s*]*([^\n]+)", response)
-    answer = _last_boxed(lines[-1]) or lines[-1].strip().rstrip("*. ") if lines else ""
-    if not answer.strip("$\\[ "):  # No such line, or it only opens a displayed formula.
-        answer = _last_boxed(response)
-    right = _equivalent(answer, truth)
+def score_dapo(response: str, truth: Any) -> dict[str, Any]:
+    r"""1 if the last `Answer:` line or `\boxed{}` is right, else -1."""
+    answer = extraction.final_answer(response) or ""
+    right = is_right(answer, truth)
     return {"score": 1.0 if right else -1.0, "acc": float(right), "pred": answer}
 
 
-NEED_MATH_VERIFY = (score_math, score_dapo)
+def score_numina(response: str, truth: Any) -> float:
+    """1 if the marked answer, or without one the closing statement, is right, else 0."""
+    return float(is_right(extraction.stated_answer(response), truth))
 
 
-def find_scorer(data_source: str) -> Callable[[str, str], Any] | None:
-    if data_source == "openai/gsm8k":
-        return score_gsm8k
-    if data_source in MATH_SOURCES:
-        return score_math
-    if data_source in DAPO_SOURCES or data_source.startswith("aime"):
-        return score_dapo
-    return None
+def score_search(response: str, truth: Any) -> float:
+    """1 if the last `<answer>` is one of the accepted phrases, else 0. A response full of such tags gets a quarter."""
+    phrases, answer = accepted_phrases(truth), plain_phrase(extraction.last_tagged(response) or "")
+    if not answer or answer not in phrases:
+        return 0.0
+    return 0.25 if max(response.count("<answer>"), response.count("</answer>")) > MAX_ANSWER_TAGS else 1.0
+
+
+SCORERS: dict[str, Callable[[str, Any], Any]] = {
+    "openai/gsm8k": score_gsm8k,
+    **dict.fromkeys(["lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500"], score_math),
+    **dict.fromkeys(["math_dapo", "math", "math_dapo_reasoning", "aime*"], score_dapo),
+    "numina_*": score_numina,
+    "searchR1_*": score_search,
+}
+KNOWN_SOURCES = ", ".join(SCORERS)
+
+
+def find_scorer(data_source: str) -> Callable[[str, Any], Any] | None:
+    return next((scorer for pattern, scorer in SCORERS.items() if fnmatchcase(data_source, pattern)), None)
 
 
 def compute_score(data_source: str, solution_str: str, ground_truth: Any) -> Any:
     """The reward function of a run that sets none."""
     scorer = find_scorer(data_source)
     if scorer is None:
-        raise ValueError(f"no built-in scorer for the data source {data_source!r}")
+        raise NotImplementedError(f"no built-in scorer for the data source {data_source!r}, only for {KNOWN_SOURCES}")
     if ground_truth is None:
         raise ValueError("the row has no ground truth")
-    return scorer(solution_str, str(ground_truth))
+    return scorer(solution_str, ground_truth)
 
 
-def _last_marked_number(text: str) -> Decimal | None:
-    numbers = re.findall(rf"####\s*({NUMBER})", text.replace("$", ""))
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+def is_right(answer: str | None, truth: Any) -> bool:
+    """The ground truth may be the answer alone, or a solution that boxes it."""
+    return same_answer((answer or "").strip(), (extraction.last_box(str(truth)) or str(truth)).strip())
 
 
-def _last_boxed(text: str) -> str:
-    _, found, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for brace in re.finditer(r"\\.|[{}]", rest if found else ""):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return rest[: brace.start()]
-    return ""
+def accepted_phrases(truth: Any) -> list[str]:
+    """From `{"target": [...]}`, which a CSV holds as text, or from a list or one phrase."""
+    if isinstance(truth, str) and re.match(r'\{\s*"target"|\[\s*"', truth):
+        truth = json.loads(truth)
+    if isinstance(truth, Mapping):
+        if "target" not in truth:
+            raise ValueError(f"the ground truth has no 'target' key: {truth!r}")
+        truth = truth["target"]
+    return [plain_phrase(str(phrase)) for phrase in (truth if isinstance(truth, list | tuple) else [truth])]
 
 
-def _equivalent(answer: str, truth: str) -> bool:
-    answer, truth = answer.strip("$ "), (_last_boxed(truth) or truth).strip("$ ")
-    if not answer or answer == truth:
-        return bool(answer)
-    from math_verify import parse, verify
+def plain_phrase(text: str) -> str:
+    """Lower case, with no articles, and with no punctuation except a number's own, so that 3.5 is not 35."""
+    pieces = re.split(r"((?<=\d)[./:-](?=\d)|(?<!\S)[-.](?=\d))", text.lower())
+    pieces[::2] = [piece.translate(str.maketrans("", "", string.punctuation)) for piece in pieces[::2]]
+    words = "".join(pieces).split()
+    return " ".join([word for word in words if word not in ("a", "an", "the")] or words or text.split())
 
-    return bool(verify(parse(f"\\boxed{{{truth}}}"), parse(f"\\boxed{{{answer}}}")))
+
+def _with_unit_marked(answer: str) -> str:
+    """A word problem has no variables, so the letters in `18g`, `18 TVs` and `18-year-olds` are units."""
+    if unit := re.search(r"(?<=\d)[ -]([A-Za-z][A-Za-z' -]+)\.?$", answer):
+        words = re.sub(r"\b(\w)['-]", r"\1", unit[1])
+        return f"{answer[: unit.start()]}\\text{{{words}}}"
+    return re.sub(r"(?<=\d)(?=[mgshlL]\b)", " ", answer)

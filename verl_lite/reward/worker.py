@@ -20,7 +20,9 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
 
-from verl_lite.reward.function import FunctionSpec, UnusableFunctionError, load_function, read_batch_result, read_result
+from verl_lite.reward.aliases import advice_on
+from verl_lite.reward.function import FunctionSpec, UnusableFunctionError, load_function
+from verl_lite.reward.results import read_batch_result, read_result
 from verl_lite.streams import forgive_lost_output
 
 HEADER_BYTES = 8
@@ -147,11 +149,11 @@ def main() -> None:
     channel = Channel(channel_fd)
     spec: FunctionSpec = channel.receive()
     try:
-        function = load_function(spec)
+        function, takes_ground_truth = load_function(spec)
     except BaseException as error:
         detail = str(error) if isinstance(error, UnusableFunctionError) else f"importing the file {_describe(error)}"
         return channel.send("unusable", detail=detail)
-    channel.send("ready")
+    channel.send("ready", detail=takes_ground_truth)
     Worker(channel, function, spec.batched).serve()
 
 
@@ -183,4 +185,4 @@ def _describe(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     ours = (__file__, inspect.getfile(load_function), "<frozen importlib")
     report.stack[:] = [entry for entry in report.stack if not entry.filename.startswith(ours)]
-    return f"raised {type(error).__name__}:\n{''.join(report.format()).rstrip()}"
+    return f"raised {type(error).__name__}:\n{''.join(report.format()).rstrip()}{advice_on(error)}"

@@ -1,6 +1,5 @@
 """A step's metrics, under verl's names."""
 
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from verl_lite.config.schema import Config
 
 # These come from the workers already weighted. The other statistics are means over the tokens that were trained on.
 LOSSES = ("pg_loss", "kl_loss", "vf_loss")
+LARGEST_METRIC = float(np.finfo(np.float32).max)  # Loggers store fp32, and a mean of larger values could overflow.
 
 
 class StepMetrics(dict[str, float]):
@@ -98,7 +98,7 @@ def numeric_extras(batch: Batch) -> dict[str, np.ndarray]:
     series: dict[str, np.ndarray] = {}
     for row, extras in enumerate(batch["extras"]):
         for name, value in extras.items():
-            if isinstance(value, int | float) and math.isfinite(value):
+            if isinstance(value, int | float) and abs(value) <= LARGEST_METRIC:
                 if name not in series:
                     series[name] = np.full(len(batch), np.nan)
                 series[name][row] = value

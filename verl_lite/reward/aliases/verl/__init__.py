@@ -1,0 +1,1 @@
+"""The part of verl that reward files import."""

@@ -1,0 +1,1 @@
+"""Of verl's utilities, only the scorers are here."""

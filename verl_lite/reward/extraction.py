@@ -1,0 +1,92 @@
+"""Finds the final answer in a response. Each function takes time in proportion to the response's length."""
+
+import re
+from collections import deque
+
+from verl_lite.reward.answers.comparison import MAX_CHARACTERS
+from verl_lite.reward.answers.words import CHANGES_THE_VALUE
+
+BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
+# What may stand between a marker and its answer: space, Markdown's bold, and the opening of a formula.
+OPENING = r"(?:[\s*$]|\\[\[(])*+"
+ANSWER_MARKER = re.compile(rf"answer[ *}}]*+[:\uff1a](?: *\}})?(?={OPENING}\S)", re.IGNORECASE)
+# A number must follow, because Markdown's headings start the same way.
+HASH_MARKER = re.compile(rf"####(?={OPENING}(?:[-+\u2212.€£$ {{]|\\(?:\$|[a-z]+\{{)){{0,6}}\d)")
+REMARK = re.compile(r"(?<!\.)[.!][*$]*\s+(?=\w)|,? \((?=[a-zA-Z]{3})|, (?=[a-z]{2})|<[|/]| ?####")
+RETRACTION = re.compile(r"^(?:or|and|not?)\b|^\\|\b(?:wrong|incorrect)\b", re.IGNORECASE)
+LEAD_IN = re.compile(
+    r"an? (?=\d)|[A-Za-z]{2,}\b\D*?(?:\b(?:is|are|be|equals|get|about|approximately):? |: | (?=\$|\\\())(?=\W*\d|\W*\\)"
+)
+
+
+def last_box(text: str) -> str | None:
+    r"""The content of the last `\boxed{}`, or None if there is none or it is never closed."""
+    if (box := _last(BOX, text)) is None:
+        return None
+    rest = text[box.end() :]
+    if not rest.startswith("{"):
+        return re.split(r"[$\n]", rest, maxsplit=1)[0]
+    depth = 0
+    for brace in re.finditer(r"\\.|[{}]", rest):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return rest[1 : brace.start()]
+    return None
+
+
+def after_hashes(text: str) -> str | None:
+    """The line after the last `####` that a number follows."""
+    marker = _last(HASH_MARKER, text)
+    return marker and _without_remark(_line(text[marker.end() :])).rstrip("!")
+
+
+def final_answer(text: str) -> str | None:
+    r"""The last `Answer:` line or the last `\boxed{}`, whichever comes later."""
+    marker = _last(ANSWER_MARKER, text)
+    if marker is None:
+        return last_box(text)
+    rest = text[marker.end() :]
+    return last_box(rest) or _without_prose(_line(rest))
+
+
+def stated_answer(text: str) -> str:
+    """The marked answer, or else what follows the last "answer is", or else the end of the last sentence."""
+    if answer := final_answer(text):
+        return answer
+    if marker := _last(re.compile(r"answers? (?:is|are)\b:?", re.IGNORECASE), text):
+        return _without_prose(_line(text[marker.end() :]))
+    sentence = re.split(r"\n|\. ", text.rstrip("\n $]\\"))[-1]
+    return re.split(r"\b(?:is|are|be|get)\b:?|=|: ", sentence)[-1].strip()
+
+
+def last_tagged(text: str) -> str | None:
+    """The content of the last `<answer></answer>`."""
+    _, opened, content = text.rpartition("</answer>")[0].rpartition("<answer>")
+    return content.partition("</answer>")[0].strip() if opened else None
+
+
+def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
+    return next(iter(deque(pattern.finditer(text), maxlen=1)), None)
+
+
+def _line(text: str) -> str:
+    return re.sub(f"^{OPENING}", "", text).partition("\n")[0].strip().rstrip("*$ ")
+
+
+def _without_prose(line: str) -> str:
+    """`The sum is $34$. I hope that helps.` -> `$34$`"""
+    lead_in = LEAD_IN.match(line[:MAX_CHARACTERS])
+    if lead_in and not CHANGES_THE_VALUE.search(lead_in[0]):
+        line = line[lead_in.end() :]
+    return _without_remark(line).removesuffix(".").rstrip("*$ ").lstrip("*$ ")
+
+
+def _without_remark(line: str) -> str:
+    """A remark after the answer is left out, unless it takes the answer back or brings another number."""
+    if (start := REMARK.search(line[:MAX_CHARACTERS])) is None:
+        return line
+    answer, remark = line[: start.start()], line[start.end() :]
+    new_numbers = set(re.findall(r"\d+", remark)) - set(re.findall(r"\d+", answer))
+    if new_numbers or not re.search(r"\d", answer) or RETRACTION.search(remark):
+        return line
+    return answer

@@ -1,0 +1,68 @@
+"""What a reward function may return, and how that becomes a score with plain extras."""
+
+import math
+import reprlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+MAX_DEPTH = 32
+
+Outcome = tuple[float, dict[str, Any]] | str  # A score with its extras, or why there is none.
+
+
+def read_result(result: Any) -> Outcome:
+    if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping):
+        result = {**result[1], "score": result[0]}
+    is_dict = isinstance(result, Mapping)
+    if is_dict and "score" not in result:
+        return f"returned a dict with no 'score' key: {reprlib.repr(result)}"
+    value = result["score"] if is_dict else result
+    score = _plain(value)
+    while isinstance(score, list) and len(score) == 1:  # Such as a model's output for a batch of one.
+        (score,) = score
+    if not isinstance(score, int | float):
+        return f"returned the score {reprlib.repr(value if score is None else score)}, which is not a finite number"
+    extras = _plain({key: item for key, item in result.items() if key != "score"}) if is_dict else {"acc": float(score)}
+    return float(score), extras
+
+
+def read_batch_result(result: Any, count: int) -> list[Outcome]:
+    if isinstance(result, Mapping | str) or not hasattr(result, "__iter__"):
+        return [f"returned {reprlib.repr(result)}, not a list with one result for each response"] * count
+    outcomes = [read_result(item) for item in result]
+    return outcomes if len(outcomes) == count else [f"returned {len(outcomes)} results for {count} responses"] * count
+
+
+def _plain(value: Any, parents: tuple[Any, ...] = ()) -> Any:
+    """What JSON can hold. An extra is only a diagnostic, so one that cannot be converted never costs the score."""
+    if len(parents) > MAX_DEPTH or any(value is parent for parent in parents):
+        return "..."
+    try:
+        return _convert(value, (*parents, value))
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+def _convert(value: Any, parents: tuple[Any, ...]) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, Mapping):
+        return {_text(key): _plain(item, parents) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, parents) for item in value]
+    if isinstance(value, int):
+        return int(value) if abs(value) <= sys.float_info.max else str(value)
+    if hasattr(value, "__float__"):
+        try:
+            return float(value) if math.isfinite(value) else None
+        except TypeError:  # A sympy expression has the method even where it is no number.
+            pass
+    return _text(value)
+
+
+def _text(value: Any) -> str:
+    """Half of a surrogate pair could not be written to a file."""
+    return str(value).encode(errors="backslashreplace").decode()
