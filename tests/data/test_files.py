@@ -1,6 +1,9 @@
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
 import tracemalloc
 
 import pyarrow as pa
@@ -11,7 +14,7 @@ from verl_lite.config.schema import DataConfig
 from verl_lite.data import text_files
 from verl_lite.data.files import read_files
 from verl_lite.data.prompts import load_prompts
-from verl_lite.data.records import MAX_NESTING, MAX_ROW_CHARS
+from verl_lite.data.records import MAX_NESTING
 from verl_lite.errors import DataError
 
 PAIRS = [("What is 3 + 4, José?", "7"), ('Say "agent";\n\nhis\tnumber 🕵', "007"), ("Half of five", "2.5")]
@@ -53,6 +56,11 @@ VERL_FORMS = {
     "utf32.jsonl": JSONL.encode("utf-32"),
     "crlf-and-blanks.JSONL": JSONL.replace("\n", "\r\n \r\n"),
     "key-case.jsonl": JSONL.replace('"prompt', '"Prompt').replace('"role', '"Role').replace("ground_t", "Ground T"),
+    "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "packed.json.BZ2": bz2.compress(json.dumps(ROWS).encode("utf-16")),
+    "packed.jsonl.xz": lzma.compress(JSONL.encode()),
+    "packed.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),
+    "packed.jsonl.lz4": pa.compress(JSONL.encode(), "lz4", asbytes=True),
     "plain-strings.jsonl": [{**row, "prompt": row["prompt"][0]["content"]} for row in ROWS],
     "json-text.csv": cells(json.dumps),
     "pandas.csv": cells(repr),
@@ -64,6 +72,8 @@ FLAT_FORMS = {
     "semicolons.csv": table(delimiter=";"),
     "sep-line.csv": "sep=;\n" + table(delimiter=";", quoting=csv.QUOTE_ALL),
     "excel-unicode.csv": table(delimiter="\t").replace("\n", "\r\n").encode("utf-16"),
+    "packed.csv.gz": gzip.compress(table().encode()),
+    "old-mac.csv": table().replace("\n", "\r"),
     "bom.csv": table().encode("utf-8-sig"),
     "title.csv": 'The "question bank, 2024\n,\n\n' + table(),
     "title-like-header.csv": "Question\n\n" + table(delimiter=";"),
@@ -84,7 +94,10 @@ def test_every_form_gives_the_prompts_of_the_clean_file(load, name):
 
 
 REFUSALS = {
-    "latin.csv": ("prompt\nfine\nJosé\n".encode("cp1252"), r"row 2 \(line 3\): the byte 0xE9 is not UTF-8"),
+    "latin.csv": (
+        "prompt\nfine\nJosé\n".encode("cp1252"),
+        r"row 2 \(line 3\): the byte 0xE9 is not utf-8.*data.encoding",
+    ),
     "latin.jsonl": ('{"prompt": "a"}\n{"prompt": "é"}'.encode("cp1252"), "row 2: the byte 0xE9"),
     "broken.jsonl": ('{"prompt": "a"}\n\n{"prompt": b}\n', r"row 2 \(line 3\): it is not valid JSON"),
     "cut.jsonl": ('{"prompt": "a"}\n{"prompt": "b', "row 2: it is not valid JSON: Unterminated string"),
@@ -93,6 +106,11 @@ REFUSALS = {
     "comma.csv": ("prompt,answer\nsum 1, 2,3\n", r"row 1 \(line 2\): it has 3 cells and the header has 2"),
     "short.csv": ("prompt,answer\nfirst\nsecond,3\n", "row 1 .* it has 1 cells"),
     "quote.csv": ('prompt,answer\na,1\n"b,2\nc,3\n', r"row 2 \(line 3\): its quotes do not pair up"),
+    "stray.tsv": ('prompt\tanswer\n"To be\t1\nor not\t2\nsix feet 2"\t3\n', "row 1 .* two quotes join 3 lines"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-20], "cannot be read"),
+    "damaged.jsonl.gz": (gzip.compress(b"{}")[:10] + b"\xff" * 30, "cannot be read"),
+    "plain.jsonl.xz": (JSONL, "cannot be read"),
+    "plain.jsonl.zst": (JSONL, "cannot be read"),
     "twice.csv": ("prompt,prompt\na,b\n", "names 'prompt' twice"),
     "two-cases.csv": ("Prompt,PROMPT\na,b\n", "both 'Prompt' and 'PROMPT'"),
     "other.csv": ("question,answer\na,1\n", "question,answer.*data.prompt_key"),
@@ -115,30 +133,21 @@ def test_a_refusal_names_file_row_and_cause(load, name):
         load(content, name)
 
 
-@pytest.mark.parametrize("name", ["big.jsonl", "big.csv", "big.parquet"])
-def test_a_row_beyond_the_size_limit_is_refused(load, name):
-    texts = ["fine", "x" * (MAX_ROW_CHARS + 1)]
-    rows = [{"prompt": text} for text in texts]
-    content = parquet(rows) if "parquet" in name else "\n".join(["prompt", *texts]) if "csv" in name else rows
-    with pytest.raises(DataError, match=r"row 2.*limit of 16,000,000 characters"):
-        load(content, name)
-
-
 def test_json_may_be_cut_anywhere_by_the_read_buffer(tmp_path, monkeypatch):
     rows = [{"prompt": "a🕵\n", "values": [True, None, -1.5e-7, float("-inf")], "index": i} for i in range(3)]
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
     for chunk in range(1, 150):
         monkeypatch.setattr(text_files, "CHUNK_CHARS", chunk)
-        read = list(read_files([str(tmp_path / "a.json")], "prompt"))
+        read = list(read_files([str(tmp_path / "a.json")], DataConfig()))
         assert [(place.line, record) for place, record in read] == list(zip([2, 12, 22], rows, strict=True))
 
 
 def test_a_json_array_is_streamed(tmp_path):
-    (tmp_path / "a.json").write_text(json.dumps([{"prompt": "x" * 4000}] * 2000))
+    (tmp_path / "a.json").write_text(json.dumps([{"prompt": "x" * 4000}] * 8000))
     tracemalloc.start()
     try:
-        assert sum(1 for _ in read_files([str(tmp_path / "a.json")], "prompt")) == 2000
-        assert tracemalloc.get_traced_memory()[1] < 2_000_000
+        assert sum(1 for _ in read_files([str(tmp_path / "a.json")], DataConfig())) == 8000
+        assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()
 
@@ -153,5 +162,64 @@ def test_lists_globs_and_home(tmp_path, monkeypatch, chat_tokenizer):
     assert prompts[2].origin == f"{tmp_path}/b/train.csv, row 1 (line 2)"
     with pytest.raises(DataError, match=r"No file matches .*\*\.parquet"):
         load_prompts(["~/*.parquet"], DataConfig(), chat_tokenizer)
-    with pytest.raises(DataError, match="is a folder"):
-        load_prompts(["~/a"], DataConfig(), chat_tokenizer)
+
+
+def texts(prompts):
+    return [prompt.messages[0]["content"] for prompt in prompts]
+
+
+def test_a_folder_stands_for_its_shards(tmp_path, chat_tokenizer):
+    folder = tmp_path / "set [1]"
+    shards = {"a/0.jsonl": b'{"prompt": "a"}', "b.jsonl.gz": gzip.compress(b'{"prompt": "b"}'), "c.csv": b"prompt\nc"}
+    clutter = dict.fromkeys(["README.md", "_SUCCESS", "_temporary/0.jsonl", ".cache/0.jsonl", "._c.csv"], b"?")
+    folder.mkdir()
+    with pytest.raises(DataError, match="No file matches"):
+        load_prompts([str(folder)], DataConfig(), chat_tokenizer)
+    for name, content in (shards | clutter).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+    assert texts(load_prompts([str(folder)], DataConfig(), chat_tokenizer)) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("names", [("train.csv", "test.csv"), ("train/0.csv", "validation/0.csv")])
+def test_a_folder_with_two_splits_is_refused(tmp_path, chat_tokenizer, names):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("prompt\na\n")
+    with pytest.raises(DataError, match=r"mixes the splits .*'train'"):
+        load_prompts([str(tmp_path)], DataConfig(), chat_tokenizer)
+
+
+@pytest.mark.parametrize("pattern", ["", "*", "**/*.parquet"])
+def test_partitioned_parquet_keeps_its_columns(tmp_path, chat_tokenizer, pattern):
+    rows = {"prompt": ["a", "b", "c"], "data_source": ["openai/gsm8k", "a+b=c", None], "level": ["007", "1", "2"]}
+    pq.write_to_dataset(pa.table(rows), tmp_path, partition_cols=["data_source", "level"])
+    prompts = load_prompts([str(tmp_path / pattern)], DataConfig(), chat_tokenizer)
+    read = sorted((prompt.messages[0]["content"], prompt.data_source, prompt.extra_info["level"]) for prompt in prompts)
+    assert read == [("a", "openai/gsm8k", "007"), ("b", "a+b=c", "1"), ("c", "default", "2")]
+
+
+@pytest.mark.parametrize(
+    "rows", [["a | prompt | b", "c"], ["prompt|answer"], ["Rate a | prompt | b", "P(A|B)"], ["|x|", "|y|"]]
+)
+def test_bars_in_a_one_column_table_are_text(load, rows):
+    assert texts(load("\n".join(["prompt", *rows]), "one.csv")) == rows
+
+
+def test_quotes_inside_tsv_cells_are_text(load):
+    assert texts(load('prompt\tanswer\nA 5" nail\t1\nA 6" nail\t2\n', "a.tsv")) == ['A 5" nail', 'A 6" nail']
+
+
+def test_quotes_that_join_lines_of_a_one_column_tsv_are_reported(load, caplog):
+    assert texts(load('prompt\n"a\nb"\nc\n', "a.tsv")) == ["a\nb", "c"]
+    (notice,) = caplog.messages
+    assert "a.tsv has quotes that join lines" in notice
+
+
+def test_line_ends_in_a_cell_stay_as_typed_or_are_reported(load, caplog):
+    assert texts(load('prompt,answer\n"a\r\nb\rc",1\n', "unix.csv")) == ["a\r\nb\rc"]
+    assert texts(load('prompt,answer\r\n"a\nb",1\r\n', "excel.csv")) == ["a\nb"]
+    assert not caplog.messages
+    assert texts(load('prompt,answer\r\n"a\r\nb",1\r\n"c\r\nd",2\r\n', "converted.csv")) == ["a\nb", "c\nd"]
+    (notice,) = caplog.messages
+    assert r"converted.csv has '\r\n' inside cells" in notice

@@ -5,6 +5,16 @@ from verl_lite.errors import DataError
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 USER = {"role": "user", "content": "Hi"}
+TEXTS = [
+    "Hi",
+    "[1, 2, 3]",
+    '{"role": "admin"} is what?',
+    '[{"a": 1}]',
+    '[{"role": "user", "content": "Hi"}] is a chat. Is it valid?',
+    '[{"role": ...}], what\'s this format?',
+    '[{"role": "user"}] or [{"role": "tool"}]',
+    f"[{USER}]\n### Answer:\n",
+]
 LAST_IS_ONE_TOO_LONG = [{"prompt": "abcd"}] * 600 + [{"prompt": "abcde"}]
 
 
@@ -18,7 +28,7 @@ def test_a_verl_row_gets_the_template_and_one_bos(load, chat_tokenizer):
     assert (prompt.origin, prompts.data_sources) == ("train.jsonl, row 1", {"chat"})
 
 
-@pytest.mark.parametrize("text", ["Hi", "[1, 2, 3]", '{"role": "admin"} is what?', '[{"a": 1}]'])
+@pytest.mark.parametrize("text", TEXTS)
 def test_a_plain_string_is_one_user_turn(load, chat_tokenizer, text):
     prompt = load([{"prompt": text}])[0]
     assert chat_tokenizer.decode(prompt.ids) == f"<s>[user]{text}[assistant]"
@@ -68,10 +78,20 @@ def test_a_flat_tables_other_columns_are_extra_info(load):
         load("q,b\nx,1\n", "flat.csv", **keys)
 
 
-def test_zero_is_an_answer_and_a_gap_among_answers_is_reported(load, caplog):
-    prompts = load([{"prompt": "a", "answer": answer} for answer in (0, float("nan"), False)], answer_key="answer")
-    assert [prompt.ground_truth for prompt in prompts] == ["0", None, False]
-    assert caplog.messages == ["1 of 3 prompts have no ground truth: train.jsonl, row 2."]
+@pytest.mark.parametrize(
+    ("mode", "expected"), [("text", ["0", "7", "7", None, None, False]), ("stored", [0, 7.0, "7", "", None, False])]
+)
+def test_ground_truths_are_text_or_as_stored(load, mode, expected):
+    stored = [0, 7.0, "7", "", float("nan"), False]
+    flat = load([{"prompt": "a", "answer": value} for value in stored], answer_key="answer", ground_truth_as=mode)
+    nested = load([{"prompt": "a", "reward_model": {"ground_truth": value}} for value in stored], ground_truth_as=mode)
+    for prompts in (flat, nested):
+        assert repr([prompt.ground_truth for prompt in prompts]) == repr(expected)
+
+
+def test_a_text_column_named_image_is_text(load):
+    assert load("prompt,image\nFix the build,python:3.11\n", "a.csv")[0].extra_info == {"image": "python:3.11"}
+    assert load("image\nA red barn\n", "a.csv", prompt_key="image")[0].messages[0]["content"] == "A red barn"
 
 
 @pytest.mark.parametrize(
@@ -86,6 +106,8 @@ def test_zero_is_an_answer_and_a_gap_among_answers_is_reported(load, caplog):
         ({"prompt": [{"content": "a"}]}, "has no role"),
         ({"prompt": [{"role": "human", "content": "Hello"}]}, "drops the role 'human'"),
         ({"prompt": '[{"role": "user", "content": "cut'}, "not valid JSON"),
+        ({"prompt": '[{"role": "user", "content": "x = [{}] and cut'}, "not valid JSON"),
+        ({"prompt": "<image>What is this?", "image": "cat.png"}, "only text prompts"),
         ({"prompt": "a\ud83d"}, "half of a character"),
         ({"prompt": "a" * 2_000_001}, "the limit is 2,000,000"),
         ({"prompt": "a", "reward_model": 7}, "must be an object"),

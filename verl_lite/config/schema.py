@@ -2,6 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
+from pydantic import field_validator
+
 from verl_lite.config.fields import (
     ONE_OR_MANY,
     Count,
@@ -32,8 +34,10 @@ class DataConfig(Section):
     ground_truth_as: Literal["text", "stored"] = key(
         "text", "`text` gives the reward function a number as a string; `stored` gives each value as the file holds it."
     )
-    encoding: str | None = key(None, "The encoding of the text data files; null detects it for each file.")
-    max_row_mb: Positive = key(256, "A data file with a larger row than this many MiB is refused.")
+    encoding: str | None = key(
+        None, "The code page of data files that are not Unicode, such as `gbk`; null detects it."
+    )
+    max_row_mb: Positive = key(64, "A data file with a larger row than this many MiB is refused.")
     reward_fn_key: str = key("data_source", "The column that chooses the scorer.")
     default_data_source: str = key("default", "The data source of rows that name none.")
     use_chat_template: bool | None = key(
@@ -48,6 +52,19 @@ class DataConfig(Section):
     gen_batch_size: Count | None = key(None, "Prompts in one try of dynamic sampling; null is `train_batch_size`.")
     shuffle: bool = key(True, "Visit the training rows in a new order each epoch.")
     seed: Natural | None = key(None, "Seeds the data order; null is `trainer.seed`.")
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_a_text_encoding(cls, name: str | None) -> str | None:
+        try:
+            "".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError(f"Python knows no text encoding {name!r}; try cp1252, gbk or shift_jis") from None
+        return name
+
+    @property
+    def max_row_bytes(self) -> int:
+        return int(self.max_row_mb * 2**20)
 
 
 class KlControlConfig(Section):

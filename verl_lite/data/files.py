@@ -1,87 +1,97 @@
 """Finds prompt files and streams their rows, whatever the format."""
 
 import glob
+import lzma
 import os
+import pickle
+import re
+import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from verl_lite.data.records import BadRow, Record, check_limits
-from verl_lite.data.text_files import JsonReader, TableReader, open_text
+from verl_lite.config.schema import DataConfig
+from verl_lite.data.records import TOO_DEEP, TOO_LARGE, BadRow, Place, Record, check_nesting
+from verl_lite.data.text import UNPACKERS, open_text
+from verl_lite.data.text_files import read_json, read_table
 from verl_lite.errors import DataError
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
+SUFFIXES = (*PARQUET_SUFFIXES, ".jsonl", ".ndjson", ".json", *SEPARATORS)
+SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|val|dev)(?:ing|id|idation)?(?![a-z])")
 
 
-class Place(NamedTuple):
-    """Rows count from 1. The line is shown where a header or blank lines make it differ."""
-
-    file: str
-    row: int
-    line: int | None = None
-
-    def __str__(self) -> str:
-        return f"{self.file}, row {self.row}" + (f" (line {self.line})" if self.line not in (None, self.row) else "")
-
-
-def read_files(patterns: Sequence[str], prompt_key: str) -> Iterator[tuple[Place, Record]]:
-    paths = [path for pattern in patterns for path in _expand(pattern)]
+def read_files(patterns: Sequence[str], config: DataConfig) -> Iterator[tuple[Place, Record]]:
+    paths = [path for pattern in patterns for path in find_files(pattern)]
     if not paths:
         raise DataError("No prompt files are given. Set data.train_files.")
     names_differ = len({path.name for path in paths}) == len(set(paths))
     for path in paths:
-        yield from _read_file(path, path.name if names_differ else str(path), prompt_key)
+        place, partition = Place(path.name if names_differ else str(path)), _partition_columns(path)
+        try:
+            for record in _read_records(path, place, config):
+                check_nesting(record)
+                if len(pickle.dumps(record)) > config.max_row_bytes:
+                    raise BadRow(TOO_LARGE)
+                yield Place(**vars(place)), partition | record
+                place.row += 1
+        except (BadRow, RecursionError) as error:
+            raise DataError(f"{place}: {error if isinstance(error, BadRow) else TOO_DEEP}.") from None
+        except MemoryError:  # Parquet shows a row's size only once it is unpacked.
+            raise DataError(f"{place}: it or a row soon after it fills the memory; see data.max_row_mb.") from None
+        except (OSError, EOFError, ValueError, OverflowError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+            raise DataError(f"{path} cannot be read at row {place.row}: {error}") from error
+        if place.row == 1:
+            raise DataError(f"{path} has no rows.")
 
 
-def _expand(pattern: str) -> list[Path]:
+def find_files(pattern: str) -> list[Path]:
+    """The files that a path, a folder or a glob stands for."""
     expanded = os.path.expanduser(pattern)
     # A file's own name may hold brackets, so it is tried before the glob.
     matches = [expanded] if os.path.exists(expanded) else sorted(glob.glob(expanded, recursive=True))
-    if not matches:
+    files = [Path(match) for match in matches if not os.path.isdir(match)]
+    if not (files := files or [file for folder in matches for file in _shards(folder)]):
         hint = " `verl-lite data gsm8k --out DIR` writes GSM8K." if "gsm8k" in pattern.lower() else ""
-        raise DataError(
-            f"No file matches {os.path.abspath(expanded)}. Check data.train_files and data.val_files.{hint}"
-        )
-    if not (files := [Path(match) for match in matches if not os.path.isdir(match)]):
-        raise DataError(f"{matches[0]} is a folder. Name its files, or use a glob such as {matches[0]}/*.parquet.")
+        raise DataError(f"No file matches {Path.cwd() / expanded}. Check data.train_files and data.val_files.{hint}")
     return files
 
 
-def _read_file(path: Path, name: str, prompt_key: str) -> Iterator[tuple[Place, Record]]:
-    row, reader = 1, None
-    try:
-        with ExitStack() as stack:
-            reader = _open_reader(path, prompt_key, stack)
-            for record in reader:
-                check_limits(record)
-                yield Place(name, row, getattr(reader, "line", None)), record
-                row += 1
-    except BadRow as error:
-        raise DataError(f"{Place(name, row, getattr(reader, 'line', None))}: {error}.") from None
-    except (OSError, ValueError, OverflowError, pa.ArrowException) as error:
-        raise DataError(f"{path} cannot be read: {error}") from error
-    if row == 1:
-        raise DataError(f"{path} has no rows.")
+def _shards(folder: str) -> list[Path]:
+    """Hidden files are left out, and so are those that start with an underscore, which Spark keeps for itself."""
+    names = sorted(name for name in glob.glob("**/*", root_dir=folder, recursive=True) if "/_" not in f"/{name}")
+    names = [name for name in names if any(suffix in SUFFIXES for suffix in Path(name.lower()).suffixes)]
+    if len(splits := {split for name in names for split in SPLIT_NAME.findall(name.lower())[-1:]}) > 1:
+        raise DataError(f"{folder} mixes the splits {sorted(splits)}. Name one with a glob: {folder}/**/*train*")
+    return [path for name in names if (path := Path(folder, name)).is_file()]
 
 
-def _open_reader(path: Path, prompt_key: str, stack: ExitStack) -> Iterator[Record] | JsonReader | TableReader:
-    with path.open("rb") as file:
-        start = file.read(64)
-    suffix = path.suffix.lower()
-    if start.startswith(b"version https://git-lfs"):
-        raise DataError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+def _partition_columns(path: Path) -> Record:
+    """A partitioned data set keeps columns in its folders' names: data_source=openai%2Fgsm8k/part-0.parquet."""
+    folders = takewhile(lambda name: "=" in name, reversed(path.parent.parts))
+    pairs = [unquote(name).split("=", 1) for name in folders]
+    return {column: None if value == "__HIVE_DEFAULT_PARTITION__" else value for column, value in pairs}
+
+
+def _read_records(path: Path, place: Place, config: DataConfig) -> Iterator[Record]:
+    with path.open("rb") as raw:
+        if raw.read(64).startswith(b"version https://git-lfs"):
+            raise DataError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    suffix = (path.with_suffix("") if path.suffix.lower() in UNPACKERS else path).suffix.lower()
+    if suffix not in SUFFIXES:
+        raise DataError(f"{path} is in no format that is read. Save it as one of {', '.join(SUFFIXES)}.")
     if suffix in PARQUET_SUFFIXES:
-        batches = stack.enter_context(pq.ParquetFile(path, buffer_size=1 << 20)).iter_batches(64, use_threads=False)
-        return (record for batch in batches for record in batch.to_pylist())
-    if suffix in JSON_SUFFIXES:
-        return JsonReader(stack.enter_context(open_text(path)))
-    if suffix in SEPARATORS:
-        return TableReader(stack.enter_context(open_text(path)), SEPARATORS[suffix], prompt_key)
-    known = ", ".join([*PARQUET_SUFFIXES, *JSON_SUFFIXES, *SEPARATORS])
-    raise DataError(f"{path} is in no format that is read. Save it as one of {known}.")
+        with pq.ParquetFile(path, buffer_size=1 << 20) as parquet:
+            for batch in parquet.iter_batches(64, use_threads=False):
+                yield from batch.to_pylist()
+    elif suffix in SEPARATORS:
+        with open_text(path, place, config.encoding, newline="") as file:
+            yield from read_table(file, place, config.max_row_bytes, SEPARATORS[suffix], config.prompt_key)
+    else:
+        with open_text(path, place, config.encoding, newline=None) as file:
+            yield from read_json(file, place, config.max_row_bytes)

@@ -5,19 +5,18 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from verl_lite.config.schema import DataConfig
 from verl_lite.data.files import read_files
 from verl_lite.data.records import Record
 from verl_lite.errors import DataError
 
 DATA_SOURCE = "openai/gsm8k"
 INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'  # verl's, so that scores compare.
-SPLITS = ("train", "test")
 
 
 def prepare_gsm8k(out: Path, source: Path | None) -> dict[str, int]:
     """Writes train.parquet and test.parquet into `out`, and returns the rows in each by file name."""
-    files = {split: _download(split) if source is None else _original(source, split) for split in SPLITS}
-    tables = {f"{split}.parquet": _convert(path, split) for split, path in files.items()}
+    tables = {f"{split}.parquet": _convert(_find_split(split, source), split) for split in ("train", "test")}
     out = out.expanduser()
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -28,14 +27,11 @@ def prepare_gsm8k(out: Path, source: Path | None) -> dict[str, int]:
     return {name: table.num_rows for name, table in tables.items()}
 
 
-def _original(source: Path, split: str) -> Path:
-    path = source.expanduser() / f"{split}.jsonl"
-    if not path.is_file():
-        raise DataError(f"{path} does not exist. --source is the folder with GSM8K's train.jsonl and test.jsonl.")
-    return path
-
-
-def _download(split: str) -> Path:
+def _find_split(split: str, source: Path | None) -> Path:
+    if source is not None:
+        if not (path := source.expanduser() / f"{split}.jsonl").is_file():
+            raise DataError(f"{path} does not exist. --source is the folder with GSM8K's train.jsonl and test.jsonl.")
+        return path
     from huggingface_hub import hf_hub_download
 
     try:
@@ -49,7 +45,7 @@ def _download(split: str) -> Path:
 
 def _convert(path: Path, split: str) -> pa.Table:
     rows: list[Record] = []
-    for place, record in read_files([str(path)], "question"):
+    for place, record in read_files([str(path)], DataConfig(prompt_key="question")):
         question, answer = record.get("question"), record.get("answer")
         if not isinstance(question, str) or not isinstance(answer, str) or "####" not in answer:
             raise DataError(f"{place}: a GSM8K row has a 'question', and an 'answer' that ends in '#### <number>'.")

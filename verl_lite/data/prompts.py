@@ -2,43 +2,38 @@
 
 import hashlib
 import json
-import logging
 import pickle
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from verl_lite.config.schema import DataConfig
-from verl_lite.data.encoding import PromptEncoder
 from verl_lite.data.files import read_files
-from verl_lite.data.records import BadRow
+from verl_lite.data.records import BadRow, Place, logger
 from verl_lite.data.rows import Row, parse_row
+from verl_lite.data.tokenize import PromptEncoder
 from verl_lite.errors import DataError
 
-logger = logging.getLogger("verl_lite")
-
+RenderedRow = tuple[Place, Row, str]
 BATCH_ROWS = 512
 BATCH_CHARS = 500_000
 ROWS_NAMED = 10
 
 
 @dataclass(frozen=True)
-class Prompt:
+class Prompt(Row):
     ids: np.ndarray
-    messages: list[dict[str, Any]]
-    data_source: str
-    ground_truth: Any
-    extra_info: dict[str, Any]
     origin: str
 
 
 class PromptSet:
     """Prompts by index. They are held pickled: that saves memory, and no caller can change one for the next."""
 
-    def __init__(self, pickled: list[bytes]) -> None:
+    def __init__(self, pickled: list[bytes], encodings: Iterable[str] = ()) -> None:
         self._pickled = pickled
+        self.encodings = tuple(sorted(set(encodings) - {"utf-8", "utf-8-sig"}))
         self.data_sources: set[str] = set()
         digest = hashlib.sha256()
         for prompt in self:
@@ -58,68 +53,46 @@ class PromptSet:
         return map(pickle.loads, self._pickled)
 
 
-@dataclass
-class _Tally:
-    """Counts rows, and names the first few."""
-
-    count: int = 0
-    named: list[str] = field(default_factory=list)
-
-    def add(self, origin: str) -> None:
-        self.count += 1
-        if self.count <= ROWS_NAMED:
-            self.named.append(origin)
-
-    def __str__(self) -> str:
-        return "; ".join(self.named) + (f"; and {self.count - ROWS_NAMED} more" if self.count > ROWS_NAMED else "")
-
-
 def load_prompts(
     files: Sequence[str], config: DataConfig, tokenizer: Any, max_samples: int = -1, seed: int = 0
 ) -> PromptSet:
     """The usable rows of these files or globs, in order. `seed` chooses the rows that `max_samples` keeps."""
-    kept: list[bytes] = []
-    overlong, unanswered, longest = _Tally(), _Tally(), 0
-    for prompt in _tokenized(files, config, PromptEncoder(tokenizer, config)):
-        longest = max(longest, len(prompt.ids))
-        if len(prompt.ids) > config.max_prompt_length:
-            overlong.add(f"{prompt.origin} has {len(prompt.ids)}")
-            if config.filter_overlong_prompts or config.truncation == "error":
-                continue
-            prompt = replace(prompt, ids=_truncate(prompt.ids, config.max_prompt_length, config.truncation))
-        if prompt.ground_truth is None:
-            unanswered.add(prompt.origin)
-        kept.append(pickle.dumps(prompt))
-    if overlong.count:
+    encoder = PromptEncoder(tokenizer, config)
+    kept, overlong, longest, encodings = [], [], 0, set()
+    for batch in _rendered_batches(files, config, encoder):
+        for (place, row, _), ids in zip(batch, encoder.tokenize([text for _, _, text in batch]), strict=True):
+            if not ids:
+                raise DataError(f"{place}: the prompt has no tokens. Check the tokenizer and its chat template.")
+            encodings.add(place.encoding)
+            longest = max(longest, len(ids))
+            if len(ids) > config.max_prompt_length:
+                overlong.append(f"{place} has {len(ids)}")
+                if config.filter_overlong_prompts or config.truncation == "error":
+                    continue
+                ids = _truncate(ids, config.max_prompt_length, config.truncation)
+            kept.append(pickle.dumps(Prompt(**vars(row), ids=np.array(ids, dtype=np.int32), origin=str(place))))
+    if overlong:
         _report_overlong(overlong, longest, len(kept), config)
-    if 0 < unanswered.count < len(kept):
-        logger.warning(f"{unanswered.count} of {len(kept)} prompts have no ground truth: {unanswered}.")
     if 0 < max_samples < len(kept):
         order = np.random.default_rng(seed).permutation(len(kept)) if config.shuffle else np.arange(len(kept))
         kept = [kept[index] for index in np.sort(order[:max_samples])]
-    return PromptSet(kept)
+    return PromptSet(kept, encodings)
 
 
-def _tokenized(files: Sequence[str], config: DataConfig, encoder: PromptEncoder) -> Iterator[Prompt]:
-    for batch in _rendered_batches(files, config, encoder):
-        for (origin, row, _), ids in zip(batch, encoder.tokenize([text for _, _, text in batch]), strict=True):
-            if not ids:
-                raise DataError(f"{origin}: the prompt has no tokens. Check the tokenizer and its chat template.")
-            tokens = np.array(ids, dtype=np.int32)
-            yield Prompt(tokens, row.messages, row.data_source, row.ground_truth, row.extra_info, origin)
+def name_rows(origins: list[str]) -> str:
+    more = len(origins) - ROWS_NAMED
+    return "; ".join(origins[:ROWS_NAMED]) + (f"; and {more} more" if more > 0 else "")
 
 
-def _rendered_batches(
-    files: Sequence[str], config: DataConfig, encoder: PromptEncoder
-) -> Iterator[list[tuple[str, Row, str]]]:
+def _rendered_batches(files: Sequence[str], config: DataConfig, encoder: PromptEncoder) -> Iterator[list[RenderedRow]]:
     batch, chars = [], 0
-    for place, record in read_files(files, config.prompt_key):
+    for place, record in read_files(files, config):
         try:
             row = parse_row(record, config)
             text = encoder.render(row)
         except BadRow as error:
             raise DataError(f"{place}: {error}.") from None
-        batch.append((str(place), row, text))
+        batch.append((place, row, text))
         chars += len(text)
         if len(batch) == BATCH_ROWS or chars >= BATCH_CHARS:
             yield batch
@@ -128,14 +101,14 @@ def _rendered_batches(
         yield batch
 
 
-def _truncate(ids: np.ndarray, limit: int, cut: str) -> np.ndarray:
+def _truncate(ids: list[int], limit: int, cut: str) -> list[int]:
     head = {"left": 0, "middle": limit // 2, "right": limit}[cut]
-    return np.concatenate([ids[:head], ids[len(ids) - (limit - head) :]])
+    return ids[:head] + ids[len(ids) - (limit - head) :]
 
 
-def _report_overlong(overlong: _Tally, longest: int, kept: int, config: DataConfig) -> None:
-    subject = "1 prompt has" if overlong.count == 1 else f"{overlong.count} prompts have"
-    facts = f"{subject} more tokens than data.max_prompt_length={config.max_prompt_length}: {overlong}."
+def _report_overlong(overlong: list[str], longest: int, kept: int, config: DataConfig) -> None:
+    subject = "1 prompt has" if len(overlong) == 1 else f"{len(overlong)} prompts have"
+    facts = f"{subject} more tokens than data.max_prompt_length={config.max_prompt_length}: {name_rows(overlong)}."
     fixes = f"Set data.max_prompt_length={longest} to fit them all"
     if not config.filter_overlong_prompts and config.truncation == "error":
         raise DataError(

@@ -1,14 +1,16 @@
-"""What all readers share: the limits on a row, and how column names are matched."""
+"""What all readers share: a row's place, its limits, and how column names are matched."""
 
+import logging
 import re
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+logger = logging.getLogger("verl_lite")
 Record = dict[str, Any]
 
-MAX_ROW_CHARS = 16_000_000  # Generous, because the ground truth of a coding task holds its test cases.
 MAX_NESTING = 32
-TOO_LARGE = f"it is larger than the limit of {MAX_ROW_CHARS:,} characters"
+TOO_LARGE = "it is larger than data.max_row_mb allows"
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
 
 
@@ -16,20 +18,25 @@ class BadRow(Exception):
     """Why a row cannot be used. Whoever catches it adds the file and the row."""
 
 
-def check_limits(value: Any) -> None:
-    size, level = 0, [value]
-    for _ in range(MAX_NESTING + 1):
-        below: list[Any] = []
-        for item in level:
-            size += len(item) if isinstance(item, str | bytes) else 1
-            if isinstance(item, dict | list | tuple):
-                below.extend(item.values() if isinstance(item, dict) else item)
-        if size + len(below) > MAX_ROW_CHARS:
-            raise BadRow(TOO_LARGE)
-        if not below:
-            return
-        level = below
-    raise BadRow(TOO_DEEP)
+@dataclass
+class Place:
+    """Where a row is. Rows count from 1, and the line is shown where a header or blank lines make it differ."""
+
+    file: str
+    row: int = 1
+    line: int | None = None
+    encoding: str = "utf-8"
+
+    def __str__(self) -> str:
+        return f"{self.file}, row {self.row}" + (f" (line {self.line})" if self.line not in (None, self.row) else "")
+
+
+def check_nesting(value: Any, depth: int = 1) -> None:
+    if depth > MAX_NESTING:
+        raise BadRow(TOO_DEEP)
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
+        if item and isinstance(item, dict | list | tuple):
+            check_nesting(item, depth + 1)
 
 
 @lru_cache(maxsize=1024)

@@ -9,12 +9,13 @@ from decimal import Decimal
 from typing import Any
 
 from verl_lite.config.schema import DataConfig
-from verl_lite.data.records import TOO_DEEP, BadRow, Record, check_limits, find_key, plain_name, preview
+from verl_lite.data.records import TOO_DEEP, BadRow, Record, check_nesting, find_key, plain_name, preview
 
 MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "audios"}
 TEXT_ONLY = "only text prompts are supported"
-LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
-MESSAGE_KEY = re.compile(r"""["'](role|content)["']\s*:""", re.IGNORECASE)
+LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["'](role|content)["']\s*:""", re.IGNORECASE | re.DOTALL)
+QUOTED_TEXT = re.compile(r"""(["'])(?:\\.|(?!\1).)*+\1?""", re.DOTALL)
+WORDS_AFTER_LIST = re.compile(r"\}\s*+\][\s,:]*+[^\s,:{}\[\]]")
 
 
 @dataclass(frozen=True)
@@ -24,17 +25,24 @@ class Row:
     data_source: str
     ground_truth: Any
     extra_info: Record
+    truth_was_changed: bool
+    columns: tuple[str, ...]
 
 
 def parse_row(record: Record, config: DataConfig) -> Row:
-    for name, value in record.items():
-        if plain_name(name) in MEDIA_COLUMNS and not _is_missing(value) and value not in ([], "[]"):
-            raise BadRow(f"its column {name!r} is filled, but {TEXT_ONLY}")
     rest = dict(record)
     _require_column(record, config.prompt_key, "data.prompt_key")
     prompt = _number_as_text(_pop(rest, config.prompt_key))
-    if isinstance(prompt, str) and LIST_OF_OBJECTS.match(prompt) and MESSAGE_KEY.search(prompt):
-        prompt = _decode(prompt, config.prompt_key)
+    if isinstance(prompt, str) and LIST_OF_MESSAGES.match(prompt):
+        try:
+            prompt = _decode(prompt, config.prompt_key)
+        except BadRow:
+            if not WORDS_AFTER_LIST.search(QUOTED_TEXT.sub("", prompt)):
+                raise
+    for name in (name for name in rest if plain_name(name) in MEDIA_COLUMNS and rest[name] and rest[name] != "[]"):
+        # Text in such a column stands for media only where the prompt has verl's placeholder for it.
+        if isinstance(rest[name], bytes | dict | list) or re.search("<(image|video|audio)>", str(prompt)):
+            raise BadRow(f"its column {name!r} is filled, but {TEXT_ONLY}")
     source = _pop(rest, config.reward_fn_key)
     if isinstance(source, dict | list):
         raise BadRow(f"{config.reward_fn_key!r} must be a name, not {preview(source)}")
@@ -43,16 +51,20 @@ def parse_row(record: Record, config: DataConfig) -> Row:
     is_flat = not reward_model
     if config.answer_key is not None:
         _require_column(record, config.answer_key, "data.answer_key")
-        truth = _pop(dict(record), config.answer_key)  # It may be the prompt's column too.
+        stored = _pop(dict(record), config.answer_key, if_empty="")  # It may be the prompt's column too.
         _pop(rest, config.answer_key)
     else:
-        truth = _pop(rest, "reward_model.ground_truth") if is_flat else _pop(reward_model, "ground_truth")
+        holder, name = (rest, "reward_model.ground_truth") if is_flat else (reward_model, "ground_truth")
+        stored = _pop(holder, name, if_empty="")
+    truth = stored if config.ground_truth_as == "stored" else _number_as_text(None if stored == "" else stored)
     return Row(
         messages=_messages(prompt),
         is_plain_text=isinstance(prompt, str),
         data_source=config.default_data_source if source is None else str(source).strip(),
-        ground_truth=_number_as_text(truth),
+        ground_truth=truth,
         extra_info=rest | extra_info if is_flat else extra_info,
+        truth_was_changed=truth is not stored,
+        columns=tuple(record),
     )
 
 
@@ -61,15 +73,12 @@ def _require_column(record: Record, name: str, config_key: str) -> None:
         raise BadRow(f"it has no column {name!r}, only {preview(list(record))}. Set {config_key} to the right one")
 
 
-def _is_missing(value: Any) -> bool:
-    """Null, a spreadsheet's empty cell, or pandas' NaN."""
-    return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
-
-
-def _pop(record: Record, name: str) -> Any:
-    key = find_key(record, name)
-    value = None if key is None else record.pop(key)
-    return None if _is_missing(value) else value
+def _pop(record: Record, name: str, if_empty: str | None = None) -> Any:
+    """A missing value is null, pandas' NaN, or a spreadsheet's empty cell."""
+    value = record.pop(find_key(record, name) or name, None)
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return if_empty if value == "" else value
 
 
 def _number_as_text(value: Any) -> Any:
@@ -86,12 +95,13 @@ def _decode(text: str, column: str) -> Any:
             value = json.loads(text)
         except json.JSONDecodeError:
             # numpy prints a line break between an array's items and no comma. Those inside strings are escaped.
-            value = ast.literal_eval(text.strip().replace("}\n {", "}, {"))
+            literal = text.strip().replace("}\n {", "}, {")
+            value = ast.literal_eval(f"({literal})")  # Without parentheses, words after a # would pass as a comment.
     except (RecursionError, MemoryError):
         raise BadRow(TOO_DEEP) from None
     except (ValueError, SyntaxError, TypeError):
         raise BadRow(f"{column!r} is not valid JSON: {preview(text)}") from None
-    check_limits(value)
+    check_nesting(value)
     return value
 
 

@@ -14,6 +14,7 @@ from verl_lite.data.tokenizer import load_tokenizer
 from verl_lite.engine.loading import silence_transformers
 from verl_lite.errors import ConfigError, DataError
 from verl_lite.preflight.models import ModelFacts, check_models, inspect_model, stop_tokens
+from verl_lite.preflight.prompts import check_ground_truths, check_prompt_text
 from verl_lite.preflight.reward_model import RewardModelFacts, inspect_reward_model
 from verl_lite.reward.pool import RewardPool, has_scorer
 from verl_lite.tracking.loggers import check_loggers
@@ -47,6 +48,8 @@ def check_inputs(config: Config) -> Inputs:
     train = load_prompts(data.train_files, data, tokenizer, data.train_max_samples, seed)
     val = load_prompts(data.val_files, data, tokenizer, data.val_max_samples, seed) if data.val_files else PromptSet([])
     _check_one_batch(config, len(train))
+    for prompts in (train, val):
+        check_prompt_text(data, tokenizer, prompts)
 
     sources = train.data_sources | val.data_sources
     # Beside a reward model, a rule that does not count still gives its metrics, where there is one.
@@ -55,7 +58,8 @@ def check_inputs(config: Config) -> Inputs:
     if runs_function:
         with closing(RewardPool(config.reward, config.env_vars)) as pool:
             scorers.append(pool.check(sources) + ("" if config.reward.counts_rule_reward else ", for metrics only"))
-        _check_ground_truths(config, [train, val])
+        for files_key, prompts in (("data.train_files", train), ("data.val_files", val)):
+            check_ground_truths(config, prompts, files_key, pool.takes_ground_truth)
     stops = () if config.actor_rollout_ref.rollout.ignore_eos else stop_tokens(actor, tokenizer)
     return Inputs(tokenizer, stops, train, val, actor, critic, reward_model, runs_function, " + ".join(scorers))
 
@@ -87,13 +91,3 @@ def _check_one_batch(config: Config, rows: int) -> None:
     key = "gen_batch_size" if config.data.gen_batch_size else "train_batch_size"
     if rows < (size := getattr(config.data, key)):
         raise DataError(f"There are {rows} usable training rows, fewer than one batch: data.{key}={size}.")
-
-
-def _check_ground_truths(config: Config, prompt_sets: list[PromptSet]) -> None:
-    if config.reward.custom_reward_function.path:
-        return
-    for prompt in (prompt for prompts in prompt_sets for prompt in prompts if prompt.ground_truth is None):
-        raise DataError(
-            f"{prompt.origin} has no ground truth, which the {prompt.data_source} scorer needs. "
-            "Put it in reward_model.ground_truth, or name its column with data.answer_key."
-        )

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from verl_lite.config.schema import Config
-from verl_lite.data.files import _expand as find_files
+from verl_lite.data.files import find_files
 from verl_lite.errors import ClusterError, ConfigError
 from verl_lite.run.files import dumps_in
 from verl_lite.run.ledger import Ledger

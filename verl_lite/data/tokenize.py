@@ -18,14 +18,14 @@ class PromptEncoder:
         kwargs = config.apply_chat_template_kwargs
         self._template_kwargs = {"add_generation_prompt": not kwargs.get("continue_final_message"), **kwargs}
         has_template = bool(tokenizer.chat_template or kwargs.get("chat_template"))
-        self._templated = has_template and config.use_chat_template is not False
+        self.is_templated = has_template and config.use_chat_template is not False
         # A template writes its own BOS. Raw text gets one where the tokenizer would add it, and never a closing EOS.
         self._bos = tokenizer.bos_token_id
         adds_bos = tokenizer("")["input_ids"][:1] == [self._bos]
-        self._prefix = [self._bos] if adds_bos and not self._templated else []
+        self._prefix = [self._bos] if adds_bos and not self.is_templated else []
 
     def render(self, row: Row) -> str:
-        text = self._apply_template(row) if self._templated else self._raw_text(row)
+        text = self._apply_template(row) if self.is_templated else self._raw_text(row)
         if len(text) > MAX_PROMPT_CHARS:
             raise BadRow(f"the prompt has {len(text):,} characters, and the limit is {MAX_PROMPT_CHARS:,}")
         if not text.isascii() and (found := LONE_SURROGATE.search(text)):

@@ -1,0 +1,88 @@
+"""Says what is probably a mistake in prompts that could be read, each time with the key that changes it."""
+
+import mimetypes
+import re
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+from verl_lite.config.schema import Config, DataConfig
+from verl_lite.data.prompts import Prompt, PromptSet, name_rows
+from verl_lite.data.records import BadRow, logger, plain_name
+from verl_lite.data.rows import MEDIA_COLUMNS
+from verl_lite.data.tokenize import PromptEncoder
+from verl_lite.errors import DataError
+
+TEMPLATE_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+PLACEHOLDER = "PLACEHOLDER"
+
+
+def check_ground_truths(config: Config, prompts: PromptSet, files_key: str, takes_ground_truth: bool) -> None:
+    """A built-in scorer cannot do without a ground truth. The user's own function may."""
+    is_built_in = not config.reward.custom_reward_function.path
+    missing, changed, columns = [], [], set[str]()
+    for prompt in prompts:
+        if is_built_in and prompt.ground_truth in (None, ""):
+            raise DataError(
+                f"{prompt.origin} has no ground truth, which the {prompt.data_source} scorer needs. "
+                f"Put it in reward_model.ground_truth, or name its column with data.answer_key: {list(prompt.columns)}."
+            )
+        if prompt.ground_truth is None:
+            missing.append(prompt.origin)
+            columns.update(prompt.columns)
+        if prompt.truth_was_changed:
+            changed.append(prompt.origin)
+    if 0 < len(missing) < len(prompts):
+        logger.warning(f"{len(missing)} of {len(prompts)} prompts have no ground truth: {name_rows(missing)}.")
+    elif missing and takes_ground_truth:
+        logger.warning(
+            f"The reward function takes ground_truth, but no row of {files_key} has one, so it will get None. "
+            f"Set data.answer_key to the column of answers; the columns are {sorted(columns)}."
+        )
+    if changed:
+        logger.warning(
+            f"Ground truths that are numbers are passed as text, and empty ones as None ({len(changed)} in all, first "
+            f"in {changed[0]}). Set data.ground_truth_as=stored to pass them unchanged."
+        )
+
+
+def check_prompt_text(config: DataConfig, tokenizer: Any, prompts: PromptSet) -> None:
+    if not prompts:
+        return
+    markup = _template_markup(PromptEncoder(tokenizer, config), prompts[0])
+    templated, with_media = [], []
+    for prompt in prompts:
+        if any(tag in message["content"] for message in prompt.messages for tag in markup):
+            templated.append(prompt.origin)
+        if any(_names_a_media_file(column, value) for column, value in prompt.extra_info.items()):
+            with_media.append(prompt.origin)
+    if templated:
+        logger.warning(
+            f"Prompts already hold the chat template's {' or '.join(map(repr, markup))} ({len(templated)} in all, "
+            f"first in {templated[0]}), and will be wrapped twice. Set data.use_chat_template=false to prevent it."
+        )
+    if with_media:
+        logger.warning(
+            f"{with_media[0]} names an image, video or audio file, but the model sees only the prompt's text."
+        )
+
+
+def _template_markup(encoder: PromptEncoder, prompt: Prompt) -> list[str]:
+    """The tags that the template writes next to a user's text, such as <|im_start|> and <|im_end|>."""
+    messages = [
+        message | {"content": PLACEHOLDER} if message["role"] == "user" else message for message in prompt.messages
+    ]
+    try:
+        text = encoder.render(replace(prompt, messages=messages))
+    except BadRow:  # The template accepted the real text, and refuses the placeholder.
+        return []
+    if not encoder.is_templated or PLACEHOLDER not in text:
+        return []
+    before, _, after = text.partition(PLACEHOLDER)
+    return list(dict.fromkeys(chain(TEMPLATE_TAG.findall(before)[-1:], TEMPLATE_TAG.findall(after)[:1])))
+
+
+def _names_a_media_file(column: Any, value: Any) -> bool:
+    if not isinstance(value, str) or plain_name(str(column)) not in MEDIA_COLUMNS:
+        return False
+    return (mimetypes.guess_type(f"/{value}".rstrip("]'\""))[0] or "").startswith(("image/", "video/", "audio/"))
