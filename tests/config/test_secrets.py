@@ -5,10 +5,10 @@ from urllib.parse import quote
 
 import pytest
 import yaml
-from verl_lite.config.secrets import has_literal_secret, shareable
 
 from verl_lite.config.keys import value_in
 from verl_lite.config.loading import config_to_yaml, load_config
+from verl_lite.config.secrets import has_literal_secret, shareable
 from verl_lite.errors import ConfigError, Failure, RewardError
 from verl_lite.preflight.settle import settle_paths
 from verl_lite.redaction import redact

@@ -44,6 +44,7 @@ class Preflight:
             "KL reference": describe_reference(config),
             "rollout": roles.rollout.name,
             "data": f"{len(inputs.train):,} training and {len(inputs.val):,} validation prompts",
+            "encoding": ", ".join(sorted({*inputs.train.encodings, *inputs.val.encodings})),
             "scorer": inputs.scorer,
             "run folder": trainer.default_local_dir,
         }
