@@ -100,7 +100,8 @@ def main(path):
     count_as("FSDP and AdamW", Engine, "_apply_gradients")
     lengths = {"prompt_ids": PROMPT_TOKENS, "response_ids": G.new_tokens}
     columns = {name: Ragged.from_rows(np.ones((rows, length)), np.int32) for name, length in lengths.items()}
-    batch, plan = Batch(columns | {"group": np.arange(rows) // G.samples}), PassPlan(max_tokens=BUDGET)
+    shared = dict.fromkeys(("prefix", "group"), np.arange(rows) // G.samples)  # The first release calls it `group`.
+    batch, plan = Batch(columns | shared), PassPlan(max_tokens=BUDGET)
     with meter, meter.inside("Layers"):
         engine.train_step(batch, plan, lambda outputs, _: (outputs["log_probs"].sum(), {}), 0.0, entropy="value")
     assert not hasattr(engine, "layers") or engine.layers.compiled.enabled

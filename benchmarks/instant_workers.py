@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from types import SimpleNamespace
 
 import numpy as np
+from verl_lite.trainer.experience import Experience
 
 from tests.runs import ROLLOUT
 from verl_lite import load_config
@@ -12,8 +13,7 @@ from verl_lite.batch import Batch, Ragged
 from verl_lite.controller.dispatch import Dispatch, scatter
 from verl_lite.data.sampler import PromptSampler
 from verl_lite.reward.pool import RewardResult
-from verl_lite.trainer.experience import Experience
-from verl_lite.trainer.state import TrainState
+from verl_lite.run.state import TrainState
 from verl_lite.trainer.step import train_step
 from verl_lite.trainer.updates import Updater
 

@@ -36,19 +36,19 @@ def warm_workers():
 @pytest.fixture(scope="session")
 def train_as_given(warm_workers):
     """Runs the real trainer. With `fresh`, it starts workers of its own, as a user's run does."""
-    from verl_lite.trainer import ray_trainer
+    from verl_lite.trainer import deployment, ray_trainer
 
-    start_workers = ray_trainer.start_workers
+    start_workers = deployment.start_workers
 
-    def reuse_workers(config):
-        key = config.trainer.world_size
+    def reuse_workers(config, beside=None):
+        key = ("rollout", config.rollout_layout) if beside else config.trainer.world_size
         if key not in warm_workers or warm_workers[key].closed:
-            warm_workers[key] = start_workers(config)
+            warm_workers[key] = start_workers(config, beside)
         return nullcontext(warm_workers[key])
 
     def run(overrides, config_name="ppo_trainer", fresh=False):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(ray_trainer, "start_workers", start_workers if fresh else reuse_workers)
+            patch.setattr(deployment, "start_workers", start_workers if fresh else reuse_workers)
             ray_trainer.RayPPOTrainer(load_config(overrides, config_name)).fit()
 
     return run

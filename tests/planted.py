@@ -1,7 +1,7 @@
 """Faults for `actor_rollout_ref.model.external_lib=tests.planted`.
 
 The file `<run folder>/plant.json` says {"method", "call", "rank", "fault", "times"}: which call of which
-`Engine` method goes wrong on which rank, and how many times in all.
+method (see the end of this file) goes wrong on which rank, and how many times in all.
 """
 
 import json
@@ -10,12 +10,17 @@ import os
 import signal
 import time
 from collections import Counter
+from functools import wraps
 from pathlib import Path
 
 import torch
 
 from verl_lite.engine.engine import Engine
+from verl_lite.rollout.hf import HfRollout
 from verl_lite.workers.actor import Actor
+from verl_lite.workers.link import Link
+from verl_lite.workers.rollout import Rollout
+from verl_lite.workers.sync import WeightReceiver, WeightSender
 
 state = {}
 
@@ -41,42 +46,58 @@ def _is_due(method):
     return wish["fault"]
 
 
-def _with_faults(method):
-    original = getattr(Engine, method)
+def _with_faults(owner, method, name):
+    original = getattr(owner, method)
 
-    def faulty(engine, *args, **kwargs):
-        fault = _is_due(method)
+    @wraps(original)
+    def faulty(instance, *args, **kwargs):
+        side = ("received " if instance._member else "sent ") if owner is Link else ""
+        fault = _is_due(side + name)
         if fault == "inf":
             batch, plan, loss_fn, *rest = args
             args = (batch, plan, lambda *given: (loss_fn(*given)[0] * math.inf, loss_fn(*given)[1]), *rest)
         elif fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         elif fault == "kill afterwards":
-            original(engine, *args, **kwargs)
+            original(instance, *args, **kwargs)
             os.kill(os.getpid(), signal.SIGKILL)
         elif fault == "sleep":
             time.sleep(600)
+        elif fault == "slow":
+            time.sleep(1)
         elif fault == "disk full":
             raise OSError(28, "No space left on device")
         elif fault == "out of memory":
             torch.empty(1 << 60, dtype=torch.uint8)
-        return original(engine, *args, **kwargs)
+        return original(instance, *args, **kwargs)
 
-    setattr(Engine, method, faulty)
+    setattr(owner, method, faulty)
 
 
 def _follow_the_run():
-    """This module is imported while the first actor is built; warm workers build one for each run."""
-    build_engine = Actor.build_engine
+    """This module is imported while the first role is built; warm workers build new ones for each run."""
+    build_engine, construct = Actor.build_engine, Rollout.__init__
 
-    def noting(actor, **spec):
-        state.update(folder=actor.config.trainer.default_local_dir, calls=Counter())
+    def note(config):
+        state.update(folder=config.trainer.default_local_dir, calls=Counter())
+
+    def building_an_actor(actor, **spec):
+        note(actor.config)
         return build_engine(actor, **spec)
 
-    Actor.build_engine = noting
+    def building_a_rollout(rollout, config, plan, source):
+        if plan.rollout.is_separate:
+            note(config)
+        construct(rollout, config, plan, source)
+
+    Actor.build_engine, Rollout.__init__ = building_an_actor, building_a_rollout
 
 
 if "RANK" in os.environ:
     _follow_the_run()
     for name in ("train_step", "forward", "save"):
-        _with_faults(name)
+        _with_faults(Engine, name, name)
+    _with_faults(HfRollout, "step", "decode")
+    _with_faults(WeightReceiver, "receive", "receive")
+    _with_faults(WeightSender, "send", "send")
+    _with_faults(Link, "broadcast", "bucket")

@@ -16,6 +16,8 @@ ROOT = Path(__file__).parents[1]
 ACTOR, ROLLOUT, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "actor_rollout_ref.model"
 ENDLESS = "trainer.total_training_steps=100000"
 VARIED = ("reward.custom_reward_function.name=varied", "data.max_response_length=6")
+MODE = "trainer.v1.trainer_mode"
+ASYNC_MODES = ("colocate_async", "separate_async")
 # A background job or nohup hands these down as ignored.
 WITH_DEFAULT_SIGNALS = """
 import os, signal, sys
@@ -23,6 +25,11 @@ for number in (signal.SIGINT, signal.SIGHUP):
     signal.signal(number, signal.SIG_DFL)
 os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 """
+
+
+def ahead(mode, batches, rollout_workers=1):
+    own = [f"{ROLLOUT}.nnodes=1", f"{ROLLOUT}.n_gpus_per_node={rollout_workers}"] * (mode == "separate_async")
+    return [f"{MODE}={mode}", f"trainer.v1.{mode}.num_warmup_batches={batches}", *own]
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,15 @@ class Run:
 
     def responses(self, step=1):
         return self.lines(f"rollouts/{step}.jsonl")
+
+    def prompts(self, step):
+        return list({line["uid"]: line["input"] for line in self.responses(step)}.values())
+
+    def trained_prompts(self):
+        return sorted(prompt for line in self.metrics if line["step"] for prompt in self.prompts(line["step"]))
+
+    def events(self, kind):
+        return [event for event in self.lines("events.jsonl") if event["kind"] == kind]
 
     def saved(self, step, role="actor"):
         """Every tensor of a checkpoint, whole."""

@@ -26,7 +26,7 @@ SHAPE = {
     "eos_token_id": EOS,
 }
 REWARDS = """
-import zlib
+import asyncio, zlib
 
 def compute_score(solution_str, ground_truth, extra_info):
     words = solution_str.split()
@@ -34,6 +34,10 @@ def compute_score(solution_str, ground_truth, extra_info):
 
 def varied(solution_str):
     return zlib.crc32(solution_str.encode()) % 100 / 100
+
+async def slow_for_g(solution_str, ground_truth, seconds=0.5):
+    await asyncio.sleep(seconds * (ground_truth == "g"))
+    return varied(solution_str)
 
 def constant(solution_str):
     return 0.35

@@ -46,7 +46,10 @@ class CheckpointError(RefusedError):
 
 @dataclass
 class Failure:
-    """The content of failure.json. `stacks` has one for each rank that gave any, or the driver's under "driver"."""
+    """The content of failure.json. `stacks` has one for each rank that gave any, or the driver's under "driver".
+
+    Where the rollout has workers of its own, `group` says whether the ranks are the trainer's or the rollout's.
+    """
 
     kind: FailureKind
     message: str
@@ -57,15 +60,16 @@ class Failure:
     step: int | None = None
     signal: str | None = None
     stacks: dict[Any, str] = field(default_factory=dict)
+    group: str | None = None
 
     def __post_init__(self) -> None:
         self.message = redact(self.message)
 
     def to_dict(self) -> dict[str, Any]:
-        return redact_values(asdict(self))
+        return redact_values({name: value for name, value in asdict(self).items() if name != "group" or value})
 
     def __str__(self) -> str:
-        facts = {"rank": self.rank, "host": self.host, "pid": self.pid, "method": self.method, "step": self.step}
+        facts = {name: getattr(self, name) for name in ("group", "rank", "host", "pid", "method", "step")}
         where = ", ".join(f"{name} {value}" for name, value in facts.items() if value is not None)
         headline = f"The run failed ({self.kind})" + (f": {where}" if where else "")
         return "\n".join(filter(None, [format_stacks(self.stacks), headline, self.message]))

@@ -3,7 +3,7 @@ import pytest
 
 from verl_lite import register_adv_est
 from verl_lite.algorithms.advantages import AdvantageInputs, discounted_sums, estimate_advantages
-from verl_lite.algorithms.aggregation import importance_weights
+from verl_lite.algorithms.correction import importance_weights
 from verl_lite.algorithms.kl import next_kl_coef
 from verl_lite.algorithms.schedules import learning_rate
 from verl_lite.batch import Ragged
@@ -41,7 +41,7 @@ def test_the_adaptive_kl_coefficient_moves_toward_its_target_by_a_bounded_step()
 @pytest.mark.parametrize(("level", "expected"), [("token", [1.5, 0.5, 2.0]), ("sequence", [0.75, 0.75, 2.0])])
 def test_importance_weights_are_truncated(level, expected):
     trainer = Ragged.from_rows([np.log([1.5, 0.5]), np.log([3.0])], float)
-    weights = importance_weights(trainer, trainer.like(np.zeros(3)), RolloutCorrectionConfig(rollout_is=level))
+    weights = importance_weights(trainer, RolloutCorrectionConfig(rollout_is=level))
     assert weights.values == pytest.approx(expected)
 
 

@@ -10,7 +10,7 @@ from verl_lite.batch.partition import balance, micro_batches, pad_to_count
 def batch_of(lengths, n=1, prompt=1):
     return Batch(
         {
-            "group": np.arange(len(lengths)) // n,
+            "prefix": np.arange(len(lengths)) // n,
             "prompt_ids": Ragged.from_rows([[0] * prompt] * len(lengths), np.int32),
             "response_ids": Ragged.from_rows([[row] * length for row, length in enumerate(lengths)], np.int32),
         }
@@ -36,7 +36,7 @@ def test_every_row_runs_once_within_the_limit_and_ranks_run_equally_many_micro_b
         assert len(padded) == count
         assert sorted(row for rows in padded for row in rows) == list(range(len(share)))
         for micro in map(share.take, padded):
-            tokens = 10 * len(set(micro["group"])) + len(micro["response_ids"].values)
+            tokens = 10 * len(set(micro["prefix"])) + len(micro["response_ids"].values)
             assert len(micro) <= limits[0] if limits[0] else tokens <= limits[1]
 
 

@@ -100,7 +100,7 @@ def test_one_notice_lists_the_keys_without_effect(caplog):
         ("critic.enable", "true", "false", "adv_estimator"),
         (f"{REF}.model.path", "${actor_rollout_ref.model.path}", "other", "reference model"),
         (f"{ACTOR}.checkpoint.load_contents", "[model,optimizer,extra]", "[model]", "part of a checkpoint"),
-        ("algorithm.rollout_correction.rollout_rs", "null", "token_k1", "Rejection sampling"),
+        ("algorithm.rollout_correction.score_centering", "false", "true", "Score centering"),
         ("reward_model.sandbox_fusion.url", "null", "somewhere", "Sandbox Fusion"),
     ],
 )
@@ -126,9 +126,9 @@ def test_notices_about_a_key_that_is_not_switched_on(overrides, told, caplog):
 
 def test_the_tables_never_hide_a_key_of_the_schema():
     for key in FIELDS:
-        assert (verl_names.current_name(key), verl_names.fate(key)) == (key, None)
+        assert (verl_names.current_name(key), verl_names.treatment_of(key)) == (key, None)
     for new in verl_names.NEW_NAMES.values():
-        assert new in FIELDS or new in SECTIONS or verl_names.fate(new)
+        assert new in FIELDS or new in SECTIONS or verl_names.treatment_of(new)
 
 
 @needs_reference
@@ -136,7 +136,7 @@ def test_every_key_that_verl_ever_had_is_classified():
     rows = [line.split("\t") for line in (REFERENCE / "verl_keys.tsv").read_text().splitlines()[1:]]
     keys = [verl_names.current_name(key) for key, _, versions, *_ in rows if versions != "none"]
     assert len(keys) > 250
-    assert [key for key in keys if not in_schema(key) and not verl_names.fate(key)] == []
+    assert [key for key in keys if not in_schema(key) and not verl_names.treatment_of(key)] == []
 
 
 @needs_reference

@@ -13,7 +13,6 @@ from verl_lite.engine import heads
 from verl_lite.engine.engine import Engine, EngineSpec
 from verl_lite.rollout.hf import HfRollout
 from verl_lite.rollout.interface import Request, Sampling, generate
-from verl_lite.trainer.experience import prompt_rows
 
 CPU = torch.device("cpu")
 MIXED_LAYERS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
@@ -36,11 +35,8 @@ def engine_for(folder, **spec):
 
 
 def requests():
-    class Prompt:
-        def __init__(self, length):
-            self.ids = np.random.default_rng(length).integers(2, 10, length)
-
-    return prompt_rows([Prompt(length) for length in (7, 1, 3, 12)], 3, (0,))
+    prompts = [np.random.default_rng(length).integers(2, 10, length) for length in (7, 1, 3, 12) for _ in range(3)]
+    return Batch({"prefix": np.arange(12) // 3, "prompt_ids": Ragged.from_rows(prompts, np.int32)})
 
 
 @pytest.mark.parametrize("model_type", PACKED | STOCK)
@@ -53,9 +49,7 @@ def test_rollout_and_trainer_give_the_stock_log_probs(model_type, tmp_path):
         HfRollout(engine.spec.source, settings, CPU, 32, engine.named_weights(), engine.head.packs),
         requests(),
     )
-    drawn = generate(
-        rollout, [Request(row, ids, sampling, batch["seed"][row]) for row, ids in enumerate(batch["prompt_ids"])]
-    )
+    drawn = generate(rollout, [Request(row, ids, sampling, row) for row, ids in enumerate(batch["prompt_ids"])])
     batch = batch.with_columns(response_ids=Ragged.from_rows((one.tokens for one in drawn), np.int32))
     assert len(set(batch["response_ids"].lengths)) > 1
     ours = engine.forward(batch, PassPlan(max_tokens=60), temperature=0.6, entropy="value")
@@ -77,7 +71,7 @@ def test_responses_of_1_and_100_tokens_give_one_gradient_for_any_micro_batch_or_
     def loss(outputs, _):
         return -outputs["log_probs"].sum() / 101, {}
 
-    result = engine.train_step(Batch(columns | {"group": np.zeros(2, int)}), PassPlan(max_rows=rows), loss, lr=0.0)
+    result = engine.train_step(Batch(columns | {"prefix": np.zeros(2, int)}), PassPlan(max_rows=rows), loss, lr=0.0)
     expected = (
         torch.cat([g.flatten() for g in plain.policy_gradient(tiny.model, lines, [1, 1]).values()]).double().norm()
     )

@@ -12,7 +12,7 @@ from verl_lite.engine.flops import FlopCounter, peak_flops
 @pytest.mark.parametrize("window", [None, 4])
 def test_the_count_is_torchs_for_the_products_and_a_sum_over_visible_keys_for_attention(window, tmp_path):
     engine, batch = engine_for(save_model(tmp_path, "mistral", sliding_window=window), optim=OptimConfig()), requests()
-    batch = batch.select("group", "prompt_ids").with_columns(response_ids=batch["prompt_ids"])
+    batch = batch.select("prefix", "prompt_ids").with_columns(response_ids=batch["prompt_ids"])
     with FlopCounterMode(display=False) as counter:
         engine.train_step(batch, PassPlan(max_tokens=999), lambda outputs, _: (outputs["log_probs"].sum(), {}), 0.0)
     positions = engine.head.prepare(batch, PassPlan(), torch.device("cpu")).position_ids

@@ -74,7 +74,7 @@ def test_the_backward_pass_keeps_only_a_few_chunks():
 def test_an_adapter_on_the_output_layer_is_trained_as_in_the_stock_forward(tiny):
     source = ModelConfig(path=str(tiny.model), lora_rank=4, target_modules=["lm_head", "v_proj"])
     batch = requests()
-    batch = batch.select("group", "prompt_ids").with_columns(response_ids=batch["prompt_ids"])
+    batch = batch.select("prefix", "prompt_ids").with_columns(response_ids=batch["prompt_ids"])
 
     def two_updates(packs):
         engine = Engine(EngineSpec(PolicyHead, source, CPU, torch.float32, optim=OptimConfig()))

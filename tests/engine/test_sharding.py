@@ -33,7 +33,7 @@ class Counting:
         settings = {"fsdp": FsdpConfig(keep_gathered=keep_gathered), "optim": OptimConfig(), "recompute": recompute}
         engine = Engine(EngineSpec(PolicyHead, ModelConfig(path=path), torch.device("cpu"), torch.bfloat16, **settings))
         ids = Ragged.from_rows(np.random.default_rng(0).integers(10, size=(MICRO_BATCHES, 6)), np.int32)
-        batch = Batch({"group": np.arange(MICRO_BATCHES), "prompt_ids": ids, "response_ids": ids})
+        batch = Batch({"prefix": np.arange(MICRO_BATCHES), "prompt_ids": ids, "response_ids": ids})
         with Operators() as operators:
             result = engine.train_step(batch, PassPlan(max_rows=1), lambda out, _: (out["log_probs"].sum(), {}), 0.0)
         return operators.seen, result.meta["grad_norm"]

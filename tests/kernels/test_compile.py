@@ -45,7 +45,7 @@ def batch_of(*lengths):
     prompt, responses = [3, 4, 5], [np.arange(length) % 7 + 2 for length in lengths]
     columns = {"prompt_ids": [prompt] * len(lengths), "response_ids": responses}
     return Batch(
-        {"group": np.zeros(len(lengths), int)} | {k: Ragged.from_rows(v, np.int32) for k, v in columns.items()}
+        {"prefix": np.zeros(len(lengths), int)} | {k: Ragged.from_rows(v, np.int32) for k, v in columns.items()}
     )
 
 

@@ -56,30 +56,39 @@ def on_gpus(tiny, tmp_path, monkeypatch):
 )
 def test_the_choice_fits_and_the_banner_says_it(on_gpus, size, gpus, gib, recomputes, gathered):
     passed = on_gpus(size, gpus, gib)
-    actor = passed.config.actor_rollout_ref.actor
-    assert (passed.chosen[RECOMPUTE], actor.fsdp_config.keep_gathered) == (recomputes, gathered)
-    assert 4096 <= actor.ppo_max_token_len_per_gpu == passed.chosen[BUDGET] == passed.chosen[LOG_PROB_BUDGET]
+    actor = passed.context.config.actor_rollout_ref.actor
+    assert (passed.context.chosen[RECOMPUTE], actor.fsdp_config.keep_gathered) == (recomputes, gathered)
+    assert (
+        4096
+        <= actor.ppo_max_token_len_per_gpu
+        == passed.context.chosen[BUDGET]
+        == passed.context.chosen[LOG_PROB_BUDGET]
+    )
     assert gib / 2 < passed.memory_gib <= 0.85 * gib
-    assert f"  {BUDGET}={passed.chosen[BUDGET]}\n" in passed.describe()
+    assert f"  {BUDGET}={passed.context.chosen[BUDGET]}\n" in passed.describe()
 
 
 def test_what_the_user_set_stays_even_at_its_default(on_gpus):
     passed = on_gpus("0.5B", 1, 40, f"{BUDGET}=16384")
-    assert passed.chosen == {RECOMPUTE: True, GATHERED: True}
-    assert passed.config.actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu == 16384
-    assert on_gpus("0.5B", 1, 80, f"{RECOMPUTE}=true").chosen[BUDGET] == 32768
-    assert BUDGET not in on_gpus("0.5B", 1, 80, f"{ACTOR}.ppo_micro_batch_size_per_gpu=4").chosen
+    assert passed.context.chosen == {RECOMPUTE: True, GATHERED: True}
+    assert passed.context.config.actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu == 16384
+    assert on_gpus("0.5B", 1, 80, f"{RECOMPUTE}=true").context.chosen[BUDGET] == 32768
+    assert BUDGET not in on_gpus("0.5B", 1, 80, f"{ACTOR}.ppo_micro_batch_size_per_gpu=4").context.chosen
 
 
 def test_a_chosen_budget_holds_the_longest_sequence(on_gpus):
-    assert on_gpus("7B", 4, 40, "data.max_response_length=15000").chosen[BUDGET] == 15008
+    assert on_gpus("7B", 4, 40, "data.max_response_length=15000").context.chosen[BUDGET] == 15008
 
 
 def test_a_resume_keeps_the_choice_for_as_long_as_it_fits(on_gpus, tmp_path):
-    earlier, checkpoint = on_gpus("0.5B", 1, 40).chosen, tmp_path / "global_step_1"
+    earlier, checkpoint = on_gpus("0.5B", 1, 40).context.chosen, tmp_path / "global_step_1"
     checkpoint.mkdir()
     Manifest({"chosen": earlier}, {}, "", {}).write(checkpoint)
-    assert on_gpus("0.5B", 1, 80).chosen == earlier != on_gpus("0.5B", 1, 80, "trainer.resume_mode=disable").chosen
+    assert (
+        on_gpus("0.5B", 1, 80).context.chosen
+        == earlier
+        != on_gpus("0.5B", 1, 80, "trainer.resume_mode=disable").context.chosen
+    )
     assert on_gpus("0.5B", 1, 24).memory_gib <= 0.85 * 24
 
 
@@ -93,9 +102,11 @@ def test_a_vllm_share_that_does_not_fit_beside_the_training_state_is_warned_of(o
 
 def test_a_cpu_keeps_the_defaults_and_a_saved_config_leaves_nothing_open(tiny, tmp_path):
     passed = run_preflight(load_config(tiny.overrides(tmp_path)))
-    assert passed.chosen == {} and passed.config.actor_rollout_ref.actor.ppo_max_token_len_per_gpu == 16384
-    (tmp_path / "saved.yaml").write_text(config_to_yaml(passed.config))
-    assert not is_set(passed.config, BUDGET) and is_set(load_config([], f"{tmp_path}/saved.yaml"), BUDGET)
+    assert (
+        passed.context.chosen == {} and passed.context.config.actor_rollout_ref.actor.ppo_max_token_len_per_gpu == 16384
+    )
+    (tmp_path / "saved.yaml").write_text(config_to_yaml(passed.context.config))
+    assert not is_set(passed.context.config, BUDGET) and is_set(load_config([], f"{tmp_path}/saved.yaml"), BUDGET)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma3_text", "gpt2"])
@@ -115,7 +126,7 @@ def test_the_estimate_covers_what_a_layer_keeps(model_type, tmp_path):
             engine.head(pack)
         weights = {weight.data_ptr() for weight in engine.head.parameters()}
         kept = sum(tensor.untyped_storage().nbytes() for at, tensor in storages.items() if at not in weights)
-        return kept / pack.input_ids.numel(), engine.head.model.config
+        return kept / pack.input_ids.numel(), engine.head.model.context.config
 
     batch = requests()
     batch = batch.with_columns(response_ids=batch["prompt_ids"])

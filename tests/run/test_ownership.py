@@ -12,8 +12,8 @@ from tests.runs import ACTOR, MODEL, VARIED, Run
 from tests.trainer.test_checkpoints import FIXTURE, PPO, SAVING, checkpoints, steps
 from verl_lite import ConfigError, RewardError, WorkerError, load_config
 from verl_lite.cli.main import main
+from verl_lite.episodes.collector import Collector
 from verl_lite.preflight import run_preflight
-from verl_lite.trainer.experience import Experience
 
 KEEP_ONE = "trainer.max_actor_ckpt_to_keep=1"
 SCORE = "val-core/copy/acc/mean@1"
@@ -121,12 +121,12 @@ def test_dumps_are_refused_among_data_and_in_one_folder_for_both(tiny, copy, tmp
 
 
 def test_a_dump_that_another_run_writes_meanwhile_stays(train, tmp_path, monkeypatch, caplog):
-    def collect(*arguments, collect=Experience.collect):
+    def take(*arguments, take=Collector.take):
         (tmp_path / "rollouts").mkdir()
         (tmp_path / "rollouts" / "1.jsonl").write_text("theirs")
-        return collect(*arguments)
+        return take(*arguments)
 
-    monkeypatch.setattr(Experience, "collect", collect)
+    monkeypatch.setattr(Collector, "take", take)
     run = train(*VARIED, steps(1), folder=tmp_path)
     (ours,) = (tmp_path / "rollouts").glob("1.*.jsonl")
     assert (tmp_path / "rollouts" / "1.jsonl").read_text() == "theirs" and len(run.lines(ours)) == 32
@@ -156,7 +156,7 @@ def test_a_released_folder_is_adopted_only_by_resuming_from_its_own_checkpoint(t
 def test_a_step_is_saved_before_its_validation_and_a_resume_makes_that_up(train, original, tmp_path, monkeypatch):
     settings = [*SAVING, "trainer.save_freq=2", "trainer.test_freq=2", f"trainer.best_checkpoint_metric='{SCORE}'"]
     with monkeypatch.context() as patch, pytest.raises(WorkerError):
-        patch.setattr(Experience, "validate", lambda experience, _: experience._workers["rollout"].update_weights())
+        patch.setattr(Collector, "validate", lambda collector, _: collector._trainers["rollout"].update_weights())
         train(*settings, folder=tmp_path)
     assert checkpoints(Run(tmp_path)) == [2]
     run = train(*settings, folder=tmp_path)

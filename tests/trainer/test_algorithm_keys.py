@@ -17,6 +17,8 @@ KL_REWARD = ("algorithm.use_kl_in_reward=true", "algorithm.kl_ctrl.kl_coef=0.1")
 ADAPTIVE = (*KL_REWARD, "algorithm.kl_ctrl.type=adaptive", "algorithm.kl_ctrl.horizon=50")
 FILTERED = ("reward.custom_reward_function.name=compute_score", "algorithm.filter_groups.enable=true")
 WEIGHTED = (f"{CORRECTION}.rollout_is=token", f"{CORRECTION}.rollout_is_threshold=0.5")
+BYPASS = (*WEIGHTED, f"{CORRECTION}.bypass_mode=true")
+REJECTING = (*BYPASS, f"{CORRECTION}.rollout_rs=token_k1", f"{CORRECTION}.rollout_rs_threshold=1.05")
 PENALISED = (f"{OVERLONG}.enable=true", f"{OVERLONG}.len=3")
 
 
@@ -46,6 +48,8 @@ CHANGES = [
     *each((*FILTERED, *PENALISED), "algorithm.filter_groups", "metric=score"),
     *each(FILTERED, "data", "gen_batch_size=20"),
     *each(WEIGHTED, CORRECTION, "rollout_is=null", "rollout_is_threshold=0.2", "rollout_is_batch_normalize=true"),
+    *each(BYPASS, CORRECTION, "bypass_mode=false", "loss_type=reinforce"),
+    *each(REJECTING, CORRECTION, "rollout_rs=null", "rollout_rs_threshold=1.5"),
     *each(PENALISED, OVERLONG, "enable=false", "len=5", "penalty_factor=0.1"),
     *each(PENALISED, "reward.reward_kwargs", "max_resp_len=5"),
     *each((), ACTOR, *UPDATES, "entropy_coeff=0.1", "use_kl_loss=true"),

@@ -10,8 +10,8 @@ from verl_lite import ModelError, load_config
 from verl_lite.batch import Batch, Ragged
 from verl_lite.cli.main import main
 from verl_lite.preflight import run_preflight
+from verl_lite.tracking.step_metrics import StepMetrics
 from verl_lite.trainer.advantages import add_advantages
-from verl_lite.trainer.metrics import StepMetrics
 
 ONE_STEP = "trainer.total_training_steps=1"
 

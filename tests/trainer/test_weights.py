@@ -29,7 +29,7 @@ from verl_lite.engine.weights import state_of, under_checkpoint_names
 from verl_lite.preflight import run_preflight
 from verl_lite.preflight.settle import TESTED_VLLM
 from verl_lite.rollout.vllm_setup import engine_arguments
-from verl_lite.workers.group import roles_of
+from verl_lite.workers.group import model_roles
 from verl_lite.workers.process import COMPILE_CACHES, use_node_local_caches
 
 CPU, BIAS = torch.device("cpu"), "model.layers.1.mlp.gate.e_score_correction_bias"
@@ -104,7 +104,8 @@ def test_no_rank_holds_all_the_experts_while_it_loads(tmp_path):
 
 
 def test_adamws_moments_exist_before_the_rollout_is_built(tiny, tmp_path):
-    actor, _ = roles_of(run_preflight(load_config(tiny.overrides(tmp_path))).config)["actor"]
+    context = run_preflight(load_config(tiny.overrides(tmp_path))).context
+    actor = model_roles(context.config, context.plan)["actor"]
     with RayWorkerGroup({"actor": actor, "role": Inspector}) as group:
         assert group["role"].moments() == [21]
 

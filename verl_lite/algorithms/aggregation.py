@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from verl_lite.batch import Ragged
 from verl_lite.config.roles import Aggregation
-from verl_lite.config.schema import RolloutCorrectionConfig
 
 # As in verl, their policy term is always averaged as `seq-mean-token-mean`.
 SEQUENCE_LOSSES = ("gspo", "sapo", "geo_mean")
@@ -21,14 +19,3 @@ def loss_weights(token_counts: np.ndarray, mode: Aggregation, max_response_lengt
         "seq-mean-token-sum-norm": responses * max_response_length,
     }
     return np.ones(len(token_counts)) / divisors[mode]
-
-
-def importance_weights(trainer: Ragged, rollout: Ragged, config: RolloutCorrectionConfig) -> Ragged:
-    """Truncated ratios of the trainer's probabilities to the rollout's, from their log-probs."""
-    gaps = trainer.like(trainer.values - rollout.values)
-    by_sequence = config.rollout_is == "sequence"
-    log_ratios = gaps.row_sums().astype(gaps.values.dtype) if by_sequence else gaps.values
-    weights = np.minimum(np.exp(log_ratios.clip(-20, 20)), config.rollout_is_threshold)
-    if config.rollout_is_batch_normalize:
-        weights /= weights.mean()
-    return gaps.spread(weights) if by_sequence else gaps.like(weights)

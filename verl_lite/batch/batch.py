@@ -14,7 +14,7 @@ from verl_lite.batch.ragged import Ragged
 class Batch:
     """Named columns of equal length: numpy arrays with a value a row, or `Ragged` with a value a token.
 
-    Rows with the same `group` share their `prompt_ids`. `meta` holds what belongs to no row.
+    Rows with the same `prefix` share their `prompt_ids`. `meta` holds what belongs to no row.
     """
 
     columns: dict[str, Any]
@@ -38,8 +38,7 @@ class Batch:
         return Batch(self.columns | columns, self.meta)
 
     def select(self, *names: str) -> "Batch":
-        """Those of the named columns that exist."""
-        return Batch({name: self.columns[name] for name in names if name in self.columns}, self.meta)
+        return Batch({name: self.columns[name] for name in names}, self.meta)
 
     def take(self, rows: ArrayLike) -> "Batch":
         index = np.asarray(rows, np.int64)

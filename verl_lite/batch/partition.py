@@ -12,7 +12,7 @@ WORTH_SPLITTING = 0.98
 
 @dataclass(frozen=True)
 class Costs:
-    """Tokens for each row: its own, and those that it shares with its group."""
+    """Tokens for each row: its own, and those that it shares with the other rows of its prefix."""
 
     own: list[int]
     shared: list[int]
@@ -24,40 +24,40 @@ class Costs:
         if "response_ids" in batch:
             own = batch["response_ids"].lengths.tolist()
             shared = batch["prompt_ids"].lengths.tolist() if "prompt_ids" in batch else shared
-        return cls(own, shared, rows_by_group(batch))
+        return cls(own, shared, rows_by(batch, "prefix"))
 
     def tokens(self, piece: Rows) -> int:
         """For rows of one group."""
         return self.shared[piece[0]] + sum(self.own[row] for row in piece)
 
 
-def rows_by_group(batch: Batch) -> list[Rows]:
-    """The rows of each group, in order of first appearance."""
+def rows_by(batch: Batch, column: str) -> list[Rows]:
+    """The rows with each value of the column, in order of first appearance. Without it, each row stands alone."""
     groups: dict[int, Rows] = {}
-    for row, group in enumerate(batch["group"].tolist() if "group" in batch else range(len(batch))):
+    for row, group in enumerate(batch[column].tolist() if column in batch else range(len(batch))):
         groups.setdefault(group, []).append(row)
     return list(groups.values())
 
 
-def balance(batch: Batch, ranks: int) -> list[Rows]:
-    """Each rank's rows, so that the busiest has few tokens. With fewer rows than ranks, some get none."""
-    costs = Costs.of(batch)
+def balance(batch: Batch, ranks: int, backlog: list[int] | None = None) -> list[Rows]:
+    """Each rank's rows, so that the busiest has few tokens, counting its `backlog`. Some ranks may get none."""
+    costs, backlog = Costs.of(batch), backlog or [0] * ranks
     piece_size = max(map(len, costs.groups), default=1)
-    best_load, best = _deal(costs, piece_size, ranks)
-    even_load = sum(map(costs.tokens, costs.groups)) / ranks
+    best_load, best = _deal(costs, piece_size, backlog)
+    even_load = (sum(map(costs.tokens, costs.groups)) + sum(backlog)) / ranks
     while piece_size > 1 and even_load < best_load * WORTH_SPLITTING:
         piece_size = (piece_size + 1) // 2
-        load, dealt = _deal(costs, piece_size, ranks)
+        load, dealt = _deal(costs, piece_size, backlog)
         if load < best_load * WORTH_SPLITTING:
             best_load, best = load, dealt
     return [sorted(rows) for rows in best]
 
 
-def _deal(costs: Costs, piece_size: int, ranks: int) -> tuple[int, list[Rows]]:
+def _deal(costs: Costs, piece_size: int, backlog: list[int]) -> tuple[int, list[Rows]]:
     """Give the largest remaining piece to the least busy rank."""
     pieces = [group[at : at + piece_size] for group in costs.groups for at in range(0, len(group), piece_size)]
-    loads = [(0, rank) for rank in range(ranks)]
-    dealt: list[Rows] = [[] for _ in range(ranks)]
+    loads = sorted((load, rank) for rank, load in enumerate(backlog))
+    dealt: list[Rows] = [[] for _ in backlog]
     for piece in sorted(pieces, key=costs.tokens, reverse=True):
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + costs.tokens(piece), rank))

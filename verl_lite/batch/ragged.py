@@ -77,3 +77,11 @@ class Ragged:
         if mask.values.all():
             return self
         return Ragged.from_lengths(self.values[mask.values], mask.row_sums())
+
+    def filled_with(self, values: np.ndarray) -> "Ragged":
+        """For a mask, this undoes `where`: the values go where it is true, and zeros everywhere else."""
+        if len(values) == len(self.values):
+            return self.like(values)
+        filled = np.zeros(len(self.values), values.dtype)
+        filled[self.values] = values
+        return self.like(filled)

@@ -56,9 +56,9 @@ def _check(arguments: argparse.Namespace) -> None:
         if not arguments.config_only:
             from verl_lite.preflight import run_preflight
 
-            passed = run_preflight(config)
-            text, summary = passed.describe(), plan_summary(passed.config, len(passed.inputs.train))
-            summary |= {"scorer": passed.inputs.scorer, "estimated_memory_gib": passed.memory_gib}
+            context = (passed := run_preflight(config)).context
+            text, summary = passed.describe(), plan_summary(context.config, len(context.inputs.train))
+            summary |= {"scorer": context.inputs.scorer, "estimated_memory_gib": passed.memory_gib}
     except RefusedError as error:
         if arguments.json:
             print(json.dumps({"ok": False, "error": str(error)}, indent=2))
@@ -75,7 +75,7 @@ def _data(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from verl_lite.trainer.export import export_checkpoint
+    from verl_lite.run.export import export_checkpoint
 
     checkpoint, out = arguments.checkpoint.expanduser(), arguments.out.expanduser()
     used = export_checkpoint(checkpoint, out, arguments.adapter, arguments.base_model, arguments.trust_remote_code)

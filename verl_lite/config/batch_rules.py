@@ -18,10 +18,7 @@ def parallel_sizes(config: Config) -> Iterator[Violation]:
     if not config.actor_rollout_ref.model.uses_lora:
         shards["ref"] = f"{REF}.fsdp_config"
     keys = [*dict.fromkeys(one.ulysses for one in passes.values() if one.ulysses)]
-    keys += [
-        f"{ROLLOUT}.tensor_model_parallel_size",
-        *(f"{shards[name]}.fsdp_size" for name in passes if name in shards),
-    ]
+    keys += [f"{shards[name]}.fsdp_size" for name in passes if name in shards]
     world = config.trainer.world_size
     for key in keys:
         size = value_of(config, key)
@@ -30,6 +27,18 @@ def parallel_sizes(config: Config) -> Iterator[Violation]:
         elif world_is_known(config) and world % size:
             reason = f"{size} does not divide {_ranks(config)}: {world} % {size} = {world % size}."
             yield violation(key, reason, *_neighbours(size, _divisors(world)))
+
+
+def tensor_parallel_size(config: Config) -> Iterator[Violation]:
+    rollout, (nodes, per_node) = config.actor_rollout_ref.rollout, config.rollout_layout
+    size, world, ranks = rollout.tensor_model_parallel_size, nodes * per_node, _ranks(config)
+    is_known = world_is_known(config)
+    if config.trainer.v1.is_separate:
+        ranks = f"the rollout's {world} ranks ({ROLLOUT}.nnodes={nodes} x {ROLLOUT}.n_gpus_per_node={per_node})"
+        is_known = is_known or bool(rollout.n_gpus_per_node)
+    if is_known and world % size:
+        reason = f"{size} does not divide {ranks}: {world} % {size} = {world % size}."
+        yield violation(f"{ROLLOUT}.tensor_model_parallel_size", reason, *_neighbours(size, _divisors(world)))
 
 
 def mini_batches(config: Config) -> Iterator[Violation]:

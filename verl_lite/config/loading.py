@@ -28,6 +28,8 @@ from verl_lite.config.keys import (
     value_in,
     value_of,
 )
+from verl_lite.config.off_policy import CORRECTION, MODE
+from verl_lite.config.plan import plan_rollout
 from verl_lite.config.references import Placeholders, escape, unresolved
 from verl_lite.config.rules import find_violations
 from verl_lite.config.schema import Config
@@ -68,11 +70,12 @@ def load_config(
     config = _validate(values, chosen, faults)
     violations += faults.values()
     for key, (setting, *_) in chosen.items():
-        if isinstance(fate := verl_names.fate(key), Unsupported) and key in values:
-            violations += verl_names.check_unsupported(setting.name, values[key], fate, config, setting.from_file)
+        if isinstance(entry := verl_names.treatment_of(key), Unsupported) and key in values:
+            violations += verl_names.check_unsupported(setting.name, values[key], entry, config, setting.from_file)
     # A faulty key is at its default in `config`, so what the rules say about it would mislead.
     violations += [found for found in find_violations(config) if faults.keys().isdisjoint(_keys_named_in(found))]
     refuse(violations)
+    config = _with_default_correction(config, chosen)
     config = config.with_references(_references(config, tree))
     secrets.remember_secrets(config)
     for notice in filter(None, [relocation, *_notices(config, chosen)]):
@@ -98,7 +101,7 @@ def _choose(settings: list[Setting], violations: list[Violation]) -> Chosen:
         is_unset = setting.value is None and (key != setting.name or key in SECTIONS or key in OPEN_DICTS)
         value = verl_names.rename_references(setting.value, setting.name)
         rivals = [old for old in chosen.get(key, []) if old.from_file == setting.from_file and old.name != setting.name]
-        if not (in_schema(key) or verl_names.fate(key) or (key in SECTIONS and value in (None, {}))):
+        if not (in_schema(key) or verl_names.treatment_of(key) or (key in SECTIONS and value in (None, {}))):
             violations.append(verl_names.unknown_key(setting.name))
         elif setting.resets or (is_unset and not rivals and not setting.from_file):
             chosen = {other: kept for other, kept in chosen.items() if key not in lineage(other)}
@@ -139,7 +142,7 @@ def _resolve(chosen: Chosen, tree: DictConfig, faults: dict[str, Violation]) -> 
     """The value of each key that matters, with `${...}` filled in."""
     values = {}
     for key in DEFAULTS | chosen:
-        if key in faults or isinstance(verl_names.fate(key), str):
+        if key in faults or isinstance(verl_names.treatment_of(key), str):
             continue
         settings = chosen.get(key) or [Setting(key, DEFAULTS[key])]
         try:
@@ -224,6 +227,17 @@ def _validate(values: dict[str, Any], chosen: Chosen, faults: dict[str, Violatio
     return Config.model_validate(nest(ours))
 
 
+def _with_default_correction(config: Config, chosen: Chosen) -> Config:
+    """Stale samples get decoupled PPO, unless the user has said how to weight them."""
+    key = f"{CORRECTION}.rollout_is"
+    # A synchronous run's saved config lists the key as null, which says nothing about a mode that an override adds.
+    is_chosen = key in chosen and not (chosen[key][0].from_file and MODE in chosen and not chosen[MODE][0].from_file)
+    settings = config.algorithm.rollout_correction
+    if is_chosen or settings.rollout_is or settings.bypass_mode or not plan_rollout(config).can_be_stale:
+        return config
+    return config.with_values({key: "token"})
+
+
 def _is_given(key: str, chosen: Chosen) -> bool:
     return key in chosen or bool((leader := followed_key(key)) and _is_given(leader, chosen))
 
@@ -238,7 +252,7 @@ def _keys_named_in(found: Violation) -> Iterator[str]:
 def _notices(config: Config, chosen: Chosen) -> Iterator[str]:
     names_by_reason: dict[str, list[str]] = {}
     for key, (setting, *_) in chosen.items():
-        if isinstance(why := verl_names.fate(key), str):
+        if isinstance(why := verl_names.treatment_of(key), str):
             names_by_reason.setdefault(why, []).append(setting.name)
     if names_by_reason:
         groups = (f"\n- {', '.join(names)}\n  ({why})" for why, names in names_by_reason.items())

@@ -1,9 +1,11 @@
 """The batch plan: the one place where batch sizes are divided. Rules check it, `check` prints it, workers read it."""
 
 from dataclasses import asdict, dataclass
+from math import prod
 from typing import Any
 
 from verl_lite.config.keys import value_of
+from verl_lite.config.off_policy import CORRECTION
 from verl_lite.config.roles import ACTOR
 from verl_lite.config.schema import Config
 
@@ -24,6 +26,27 @@ class PassPlan:
 
 
 @dataclass(frozen=True)
+class RolloutPlan:
+    """Where generation runs, and how far ahead of training.
+
+    Weights that v steps have trained are version v, and a sample's age at step s is s less its oldest version.
+    So a fresh sample has the age 1. `max_age` is None where there is no bound.
+    """
+
+    is_separate: bool
+    world_size: int
+    engines: int
+    prompts_ahead: int
+    steps_between_syncs: int
+    max_age: int | None
+    drops_stale_groups: bool
+
+    @property
+    def can_be_stale(self) -> bool:
+        return self.prompts_ahead > 0 or self.steps_between_syncs > 1
+
+
+@dataclass(frozen=True)
 class Plan:
     """`passes` holds those in use of: actor, log_prob, ref, critic, values, reward_model."""
 
@@ -32,6 +55,7 @@ class Plan:
     sequences: int
     actor_updates: int
     passes: dict[str, PassPlan]
+    rollout: RolloutPlan
     critic_updates: int = 0
 
 
@@ -119,6 +143,24 @@ def _micro_rows(config: Config, keys: PassKeys, data_parallel: int) -> int | Non
     return None
 
 
+def plan_rollout(config: Config) -> RolloutPlan:
+    mode, batch, roles = config.trainer.v1, config.data.train_batch_size, config.actor_rollout_ref
+    world_size = prod(config.rollout_layout)
+    max_age = mode.sampler.max_off_policy_threshold if mode.is_async else None
+    drops = mode.is_async and mode.sampler.max_off_policy_strategy == "drop"
+    ahead = round(mode.batches_ahead * batch)
+    interval = (mode.is_separate and mode.separate_async.parameter_sync_step) or 0
+    return RolloutPlan(
+        is_separate=mode.is_separate,
+        world_size=world_size,
+        engines=max(1, world_size // roles.rollout.tensor_model_parallel_size),
+        prompts_ahead=ahead if max_age is None else min(ahead, (max_age - 1) * batch),
+        steps_between_syncs=max(1, interval * roles.actor.ppo_mini_batch_size // batch),
+        max_age=max_age,
+        drops_stale_groups=drops,
+    )
+
+
 def make_plan(config: Config) -> Plan:
     prompts, actor, critic = config.data.train_batch_size, config.actor_rollout_ref.actor, config.critic
     return Plan(
@@ -128,6 +170,7 @@ def make_plan(config: Config) -> Plan:
         actor_updates=prompts // actor.ppo_mini_batch_size * actor.ppo_epochs,
         critic_updates=prompts // critic.ppo_mini_batch_size * critic.ppo_epochs if config.uses_critic else 0,
         passes={name: plan_pass(config, keys) for name, keys in passes_in_use(config).items()},
+        rollout=plan_rollout(config),
     )
 
 
@@ -157,6 +200,8 @@ def describe_plan(config: Config, train_rows: int | None) -> str:
         "updates a step": updates,
         "total steps": f"{config.trainer.total_epochs} epochs of the data" if steps is None else steps,
     }
+    if config.trainer.v1.is_async:
+        facts |= _describe_async(config)
     lines = ["Batch plan", *(f"  {name:<16}{fact}" for name, fact in facts.items())]
     lines.append(f"  {'pass':<16}{'data x sequence':<17}{'rows a rank':<13}micro-batches a rank")
     for name, one in plan["passes"].items():
@@ -166,3 +211,21 @@ def describe_plan(config: Config, train_rows: int | None) -> str:
         layout = f"{one['data_parallel']} x {one['sequence_parallel']}"
         lines.append(f"  {name:<16}{layout:<17}{one['rows_per_rank']:<13}{cut}")
     return "\n".join(lines)
+
+
+def _describe_async(config: Config) -> dict[str, str]:
+    plan, correction = plan_rollout(config), config.algorithm.rollout_correction
+    facts = {"mode": f"{config.trainer.v1.trainer_mode}, {plan.prompts_ahead} prompts ahead"}
+    if plan.is_separate:
+        facts["rollout ranks"] = f"{plan.world_size}, with new weights every {plan.steps_between_syncs} step(s)"
+    if plan.can_be_stale:
+        older = "older groups are dropped" if plan.drops_stale_groups else "no group is dropped"
+        facts["staleness"] = f"at most {plan.max_age - 1} steps; {older}" if plan.max_age else "no bound"
+        methods = {
+            "bypass mode": correction.bypass_mode,
+            f"{correction.rollout_is} importance weights": correction.weights_the_loss,
+            "rejection": correction.rollout_rs,
+        }
+        used = ", ".join(name for name, is_on in methods.items() if is_on)
+        facts["correction"] = used or f"none; {CORRECTION}.rollout_is=token would correct for stale samples"
+    return facts

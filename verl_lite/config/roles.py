@@ -26,6 +26,7 @@ ACTOR = "actor_rollout_ref.actor"
 DEFAULT_MODEL = "~/models/deepseek-llm-7b-chat"
 GLOBAL_MICRO = "Sequences in one micro-batch, over all ranks."
 LOCAL_MICRO = "The most sequences in one micro-batch on one rank."
+FOR_VALUES = "It is for the pass that computes values; null follows the update's."
 DYNAMIC = "Cut micro-batches by the token budget even where a micro-batch size is set."
 BUDGET = "The most tokens in one micro-batch on one device."
 CHOSEN = " On CUDA it is chosen from the GPU's memory unless you set it."
@@ -168,6 +169,12 @@ class EngineKwargsConfig(Section):
     vllm: dict[str, Any] = key({}, "Passed on to `vllm.LLM`.")
 
 
+class CheckpointEngineConfig(Section):
+    update_weights_bucket_megabytes: Positive = key(
+        2048, "`separate_async` sends the weights in pieces of this many MiB, and holds one on each side."
+    )
+
+
 class RolloutConfig(SamplingConfig, LogProbConfig):
     name: Literal["auto", "hf", "vllm"] = key("auto", "`auto` is `vllm` on CUDA where installed, else `hf`.")
     ignore_eos: bool = key(False, "Always generate `data.max_response_length` tokens.")
@@ -190,6 +197,11 @@ class RolloutConfig(SamplingConfig, LogProbConfig):
         "The largest mean gap between the rollout's and the trainer's log-probs at the start, as a share of their "
         "spread. Null is 0.1 in bf16; in fp32 it is 0.01 on CUDA and 0.001 on CPU.",
     )
+    nnodes: Natural = key(
+        0, "The rollout's own nodes in `separate_async`. They may be the trainer's, if they have room."
+    )
+    n_gpus_per_node: Natural | None = key(None, "The rollout's workers on each of those; null or 0 is as the trainer.")
+    checkpoint_engine: CheckpointEngineConfig = CheckpointEngineConfig()
     engine_kwargs: EngineKwargsConfig = EngineKwargsConfig()
     val_kwargs: ValSamplingConfig = ValSamplingConfig()
 
@@ -213,14 +225,12 @@ class CriticConfig(Section):
     ppo_mini_batch_size: Count = follows(f"{ACTOR}.ppo_mini_batch_size", 256, "Prompts in one optimizer update.")
     ppo_micro_batch_size: int | None = key(None, GLOBAL_MICRO)
     ppo_micro_batch_size_per_gpu: int | None = key(None, LOCAL_MICRO)
-    forward_micro_batch_size: int | None = key(None, "The same for computing values; null follows the update's.")
-    forward_micro_batch_size_per_gpu: int | None = key(
-        None, "The same for computing values; null follows the update's."
-    )
+    forward_micro_batch_size: int | None = key(None, f"{GLOBAL_MICRO} {FOR_VALUES}")
+    forward_micro_batch_size_per_gpu: int | None = key(None, f"{LOCAL_MICRO} {FOR_VALUES}")
     use_dynamic_bsz: bool = follows(f"{ACTOR}.use_dynamic_bsz", False, DYNAMIC)
     ppo_max_token_len_per_gpu: Count = key(32768, BUDGET + CHOSEN)
     forward_max_token_len_per_gpu: Count = follows(
-        "critic.ppo_max_token_len_per_gpu", 32768, "The same for computing values."
+        "critic.ppo_max_token_len_per_gpu", 32768, "The token budget of the pass that computes values."
     )
     ulysses_sequence_parallel_size: Count = key(1, ULYSSES)
     use_torch_compile: bool | None = follows(f"{ACTOR}.use_torch_compile", None, COMPILE)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 
 from verl_lite import registry
-from verl_lite.config import batch_rules
+from verl_lite.config import batch_rules, off_policy_rules
 from verl_lite.config.keys import value_of
 from verl_lite.config.plan import REWARD_MODEL, ROLLOUT
 from verl_lite.config.roles import ACTOR
@@ -129,8 +129,13 @@ RULES = (
     _algorithm_names,
     _groups,
     _rollout,
+    off_policy_rules.rollout_nodes,
     batch_rules.parallel_sizes,
+    batch_rules.tensor_parallel_size,
     batch_rules.mini_batches,
+    off_policy_rules.sync_interval,
+    off_policy_rules.staleness,
+    off_policy_rules.correction,
     batch_rules.micro_batches,
     batch_rules.token_budgets,
     _reward,

@@ -16,6 +16,7 @@ from verl_lite.config.fields import (
     follows,
     key,
 )
+from verl_lite.config.off_policy import ModeConfig, RolloutCorrectionConfig
 from verl_lite.config.roles import ActorRolloutRefConfig, CriticConfig, KlType, RewardModelConfig
 
 Files = Annotated[list[str], ONE_OR_MANY]
@@ -26,7 +27,7 @@ class DataConfig(Section):
     train_files: Files = key(
         ["~/data/rlhf/gsm8k/train.parquet"], "Parquet, JSON(L), CSV or TSV files, folders or globs."
     )
-    val_files: Files | None = key(["~/data/rlhf/gsm8k/test.parquet"], "The same for validation; null or [] is none.")
+    val_files: Files | None = key(["~/data/rlhf/gsm8k/test.parquet"], "The validation files; null or [] is none.")
     train_max_samples: int = key(-1, "Use at most this many training rows; -1 is all.")
     val_max_samples: int = key(-1, "Use at most this many validation rows; -1 is all.")
     prompt_key: str = key("prompt", "The column that holds messages or text.")
@@ -78,12 +79,6 @@ class FilterGroupsConfig(Section):
     enable: bool = key(False, "Dynamic sampling: replace groups whose responses all score the same.")
     metric: str = key("reward", "What must vary: `reward`, `score`, or a key that the reward function returns.")
     max_num_gen_batches: int = key(0, "The most tries in one step; 0 or less is one pass over the data, at least 10.")
-
-
-class RolloutCorrectionConfig(Section):
-    rollout_is: Literal["token", "sequence"] | None = key(None, "Weight the loss by trainer / rollout probability.")
-    rollout_is_threshold: Positive = key(2.0, "The weights are truncated here.")
-    rollout_is_batch_normalize: bool = key(False, "Scale the weights to a mean of 1 over the step.")
 
 
 class AlgorithmConfig(Section):
@@ -143,7 +138,7 @@ class RewardConfig(Section):
 class WatchdogConfig(Section):
     warn_after_s: Positive = key(60, "No progress for this long: warn, with stacks.")
     stall_timeout_s: Positive = key(300, "No progress for this long: fail.")
-    startup_timeout_s: Positive = key(1800, "The same for downloads, model loading and checkpoints.")
+    startup_timeout_s: Positive = key(1800, "The limit with no progress in downloads, loading and saving.")
     cluster_timeout_s: Positive = key(60, "How long to wait for the cluster's nodes and devices.")
     max_nonfinite_updates: Count = key(3, "This many non-finite gradients in a row stop the run.")
 
@@ -179,7 +174,7 @@ class TrainerConfig(Section):
     use_triton: bool | None = key(
         None, "Use our Triton kernels, on which compiled layers and CUDA graphs also depend; null uses them on CUDA."
     )
-    nnodes: Count = key(1, "Nodes.")
+    nnodes: Count = key(1, "The trainer's nodes.")
     n_gpus_per_node: Count | None = key(None, "Workers on each node; null is all visible GPUs, or 1 on CPU.")
     seed: Natural = key(1, "Seeds data order, sampling and initialisation.")
     total_epochs: Count = key(30, "Passes over the training rows.")
@@ -198,7 +193,8 @@ class TrainerConfig(Section):
     logger: Annotated[list[Logger], ONE_OR_MANY] = key(["console"], "Where metrics go besides metrics.jsonl.")
     log_val_generations: Natural = key(0, "Validation samples sent to the loggers.")
     rollout_data_dir: str | None = key(None, "Write each step's responses to `<step>.jsonl` here.")
-    validation_data_dir: str | None = key(None, "The same for validation.")
+    validation_data_dir: str | None = key(None, "Write each validation's responses to `<step>.jsonl` here.")
+    v1: ModeConfig = ModeConfig()
 
     @property
     def world_size(self) -> int:
@@ -231,6 +227,18 @@ class Config(Section):
     @property
     def uses_reference(self) -> bool:
         return self.algorithm.use_kl_in_reward or self.actor_rollout_ref.actor.use_kl_loss
+
+    @property
+    def rollout_layout(self) -> tuple[int, int]:
+        """The nodes on which the rollout runs, and its workers on each."""
+        trainer, rollout = self.trainer, self.actor_rollout_ref.rollout
+        if not trainer.v1.is_separate:
+            return trainer.nnodes, trainer.n_gpus_per_node or 1
+        return rollout.nnodes or 1, rollout.n_gpus_per_node or trainer.n_gpus_per_node or 1
+
+    @property
+    def most_workers_on_a_node(self) -> int:
+        return (self.trainer.n_gpus_per_node or 1) + self.trainer.v1.is_separate * self.rollout_layout[1]
 
     @property
     def max_sequence_length(self) -> int:

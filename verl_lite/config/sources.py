@@ -1,5 +1,6 @@
 """Reads a config file and the overrides into flat settings, as the user wrote them."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from verl_lite.config.violations import Violation
 from verl_lite.errors import ConfigError
 from verl_lite.resources import shipped_folder
 
+BOUNDS = re.compile(r"\S*rollout_[ir]s_threshold=([\d.]+_[\d.]+)")
 UNREADABLE = (HydraException, ValueError, RecursionError)
 
 
@@ -64,6 +66,8 @@ def _parse(text: str) -> list[Setting]:
     name = override.key_or_group + (f"@{override.package}" if override.package else "")
     if override.is_delete():
         return [Setting(name, None, resets=True)]
+    if bounds := BOUNDS.fullmatch(text):  # Hydra would read the bounds 0.5_2 as the number 0.52.
+        return [Setting(name, bounds[1])]
     return [Setting(key, value) for key, value in flatten(name, override.value())]
 
 

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from verl_lite.config.off_policy import CORRECTION, MODE
 from verl_lite.config.plan import REF, REWARD_MODEL, ROLLOUT
 from verl_lite.config.roles import ACTOR
 from verl_lite.config.schema import Config
 
 MODEL = "actor_rollout_ref.model"
+SEPARATE = "trainer.v1.separate_async"
 ROLES = f"{{{ACTOR},{REF},critic,{REWARD_MODEL}}}"
 MODELS = f"{{{MODEL},critic.model,{REWARD_MODEL}}}"
 FSDP = f"{{{ACTOR}.fsdp_config,{REF}.fsdp_config,critic.fsdp,{REWARD_MODEL}.fsdp}}"
@@ -37,6 +39,8 @@ RENAMED = {
     "critic.optim.warmup_style": "critic.optim.lr_scheduler_type",
     "critic.model.fsdp_config": "critic.fsdp",
     "critic.fsdp.ulysses_sequence_parallel_size": "critic.ulysses_sequence_parallel_size",
+    "rollout.nnodes": f"{ROLLOUT}.nnodes",
+    "rollout.n_gpus_per_node": f"{ROLLOUT}.n_gpus_per_node",
     "custom_reward_function": "reward.custom_reward_function",
     "ray_init.runtime_env.env_vars": "ray_kwargs.ray_init.runtime_env.env_vars",
     "reward_manager": "reward.reward_manager",
@@ -76,11 +80,11 @@ NO_EFFECT = {
         {FSDP}.use_no_sync_for_gradient_accumulation {MODELS}.{{enable_activation_offload,use_shm}}""",
     "trained weights and gradients are always kept in fp32, and trainer.precision sets the compute type": f"""
         {FSDP}.{{model_dtype,mixed_precision.reduce_dtype,mixed_precision.buffer_dtype}} {MODEL}.torch_dtype""",
-    "the rollout runs inside each worker and gets its weights tensor by tensor, with LoRA merged": f"""
+    "the rollout runs inside the workers, and gets whole weights with LoRA merged, over NCCL or gloo": f"""
         {ROLLOUT}.{{mode,load_format,layered_summon,multi_stage_wake_up,checkpoint_engine,skip_tokenizer_init}}
         {ROLLOUT}.{{update_weights_bucket_megabytes,cudagraph_capture_sizes,scheduling_policy,agent.num_workers}}
         {ROLLOUT}.{{ray_actor_max_concurrency,external_kv_cache_invalidation,standalone_gpu_memory_utilization}}
-        {ROLLOUT}.{{calculate_log_probs,n_gpus_per_node,micro_batch_size}}
+        {ROLLOUT}.{{calculate_log_probs,micro_batch_size}}
         {ROLLOUT}.engine_kwargs.{{swap_space,vllm.swap_space,vllm.disable_mm_preprocessor_cache}}
         {MODEL}.lora.{{merge,resync_base}}""",
     "the reward model is a transformers classifier on the training devices, with its own tokenizer": f"""
@@ -104,12 +108,12 @@ NO_EFFECT = {
         ray_kwargs.timeline_json_file transfer_queue hydra
         {{actor_rollout_ref,critic}}.nccl_timeout {TRAINED}.optim.total_training_steps
         trainer.{{ray_wait_register_center_timeout,use_legacy_worker_impl,use_v1}}""",
+    "they are none of the keys of asynchronous training that docs/async.md lists": "trainer.v1",
     "they tune a feature that is off": f"""
         {ROLLOUT}.{{multi_turn,disaggregation,skip_dump_dir,engine_kwargs.sglang,engine_kwargs.trtllm,mtp}}
         {{{ACTOR},{ACTOR}.policy_loss}}.{{clip_cov_ratio,clip_cov_lb,clip_cov_ub,kl_cov_ratio,ppo_kl_coef,dro_beta}}
         {MODELS}.{{mtp,lora}} {ROLES}.router_replay critic.model.{{lora_alpha,target_modules,exclude_modules}}
-        algorithm.{{pf_ppo,gdpo_reward_keys,gdpo_reward_weights}} distillation skip trainer.v1
-        algorithm.rollout_correction.{{rollout_rs_threshold,rollout_rs_threshold_lower,loss_type}}
+        algorithm.{{pf_ppo,gdpo_reward_keys,gdpo_reward_weights}} distillation skip
         data.{{image_patch_size,return_multi_modal_inputs,mm_processor_kwargs}}
         reward.{{sandbox_fusion,reward_manager.module.name}} {REWARD_MODEL}.reward_loop_class_name""",
 }
@@ -155,13 +159,46 @@ UNSUPPORTED = (
         {{data,{ROLLOUT}.multi_turn}}.{{tool_config_path,function_tool_path}} {ROLLOUT}.agent""",
         (False, "single_turn_agent"),
     ),
+    Unsupported("Prefill and decoding on separate GPUs", f"{ROLLOUT}.disaggregation.enabled", OFF),
     Unsupported(
-        "Rollout on separate GPUs",
-        f"{ROLLOUT}.{{nnodes,disaggregation.enabled}} rollout.{{nnodes,n_gpus_per_node}} async_training",
-        (0,),
+        "Switching the hybrid engine apart from the mode",
+        "actor_rollout_ref.hybrid_engine",
+        (True,),
+        lambda _, config: config.trainer.v1.is_separate,
+        advice=f"For verl's one-step-off policy, add {MODE}=separate_async.",
     ),
-    Unsupported("Rollout on separate GPUs", "actor_rollout_ref.hybrid_engine", (True,)),
-    Unsupported("Asynchronous training", "trainer.v1.{trainer_mode,sampler.custom_sampler}", ("sync",)),
+    Unsupported(
+        "verl's older fully asynchronous trainer",
+        "async_training",
+        OFF,
+        advice=f"Use {MODE}=separate_async, which always resumes partial responses, and remove this key.",
+    ),
+    Unsupported(
+        "A share of stale samples",
+        "async_training.staleness_threshold",
+        (0,),
+        advice=f"Give that value to {SEPARATE}.num_warmup_batches, with {MODE}=separate_async.",
+    ),
+    Unsupported(
+        "This older form of the sync interval",
+        "async_training.{trigger_parameter_sync_step,require_batches}",
+        (0,),
+        advice=f"Set {SEPARATE}.parameter_sync_step to trigger_parameter_sync_step x require_batches, and "
+        "data.train_batch_size to that many mini-batches.",
+    ),
+    Unsupported(
+        "A run's length in prompts",
+        "rollout.total_rollout_steps",
+        advice="Set trainer.total_training_steps to that number over data.train_batch_size.",
+    ),
+    Unsupported(
+        "Generating on idle trainer GPUs",
+        f"{SEPARATE}.hybrid_rollout.enable_switch",
+        OFF,
+        lambda _, config: not config.trainer.v1.is_separate,
+        advice=f"{MODE}=colocate_async generates on all of them.",
+    ),
+    Unsupported("A custom sampler of groups", "trainer.v1.sampler.custom_sampler"),
     Unsupported("Refilling failed groups", "trainer.v1.sampler.sync_refill_failed_groups", OFF),
     Unsupported(
         "Data, expert or pipeline parallelism inside a rollout engine",
@@ -196,10 +233,18 @@ UNSUPPORTED = (
     Unsupported("Counting warm-up steps from 1", f"{TRAINED}.optim.zero_indexed_step", (True,)),
     Unsupported("Distillation", "distillation.enabled", OFF),
     Unsupported("PF-PPO", "algorithm.use_pf_ppo", OFF),
+    Unsupported("Score centering", f"{CORRECTION}.score_centering", OFF),
     Unsupported(
-        "Rejection sampling, bypass mode or score centering",
-        "algorithm.rollout_correction.{rollout_rs,rollout_token_veto_threshold,bypass_mode,score_centering}",
+        "This older form of rejection",
+        f"{CORRECTION}.rollout_token_veto_threshold",
         OFF,
+        advice="Use rollout_rs=seq_max_k2, whose threshold is half the squared log of the ratio.",
+    ),
+    Unsupported(
+        "A separate lower bound for rejection",
+        f"{CORRECTION}.rollout_rs_threshold_lower",
+        harmless_if=lambda _, config: config.algorithm.rollout_correction.rollout_rs is None,
+        advice="Write rollout_rs_threshold=lower_upper.",
     ),
     Unsupported(
         "This older form of importance sampling",

@@ -28,7 +28,7 @@ def expand(patterns: str) -> list[str]:
 
 
 NEW_NAMES = {old: new for patterns, new in verl_keys.RENAMED.items() for old in expand(patterns)}
-FATES: dict[str, str | Unsupported] = {
+TREATMENTS: dict[str, str | Unsupported] = {
     **{key: why for why, patterns in verl_keys.NO_EFFECT.items() for key in expand(patterns)},
     **{key: entry for entry in verl_keys.UNSUPPORTED for key in expand(entry.keys)},
 }
@@ -44,14 +44,14 @@ def current_name(key: str) -> str:
     return key
 
 
-def fate(key: str) -> str | Unsupported | None:
+def treatment_of(key: str) -> str | Unsupported | None:
     """For a current name: why it has no effect, or the feature it belongs to. None for our keys and unknown ones."""
-    if key.startswith("ray_kwargs.") and in_schema(key):  # The rest of that section is in the tables.
+    if key in FIELDS or (key.startswith("ray_kwargs.") and in_schema(key)):  # The tables cover the keys beside them.
         return None
     if key.endswith("._target_") and not in_schema(key):
         return "they name verl's own classes"
-    match = _longest_match(FATES, key)
-    return FATES[match] if match else None
+    match = _longest_match(TREATMENTS, key)
+    return TREATMENTS[match] if match else None
 
 
 def rename_references(value: Any, written_under: str) -> Any:
@@ -67,8 +67,9 @@ def rename_references(value: Any, written_under: str) -> Any:
 
 def referenced_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     """verl's defaults for the keys outside the schema that these values refer to, where the tables hold one."""
-    fates = {key: fate(key) for _, _, key in REFERENCE.findall(repr(list(values.values())))}
-    return {key: entry.harmless[0] for key, entry in fates.items() if isinstance(entry, Unsupported) and entry.harmless}
+    entries = {key: treatment_of(key) for _, _, key in REFERENCE.findall(repr(list(values.values())))}
+    unsupported = {key: entry for key, entry in entries.items() if isinstance(entry, Unsupported)}
+    return {key: entry.harmless[0] for key, entry in unsupported.items() if entry.harmless}
 
 
 def current_value(key: str, value: Any) -> Any:
@@ -100,7 +101,7 @@ def unknown_key(name: str) -> Violation:
     same_leaf = [key for key in known if key.endswith(f".{name.rpartition('.')[2]}")]
     near = (
         misplaced[:3]
-        or get_close_matches(current_name(name), [*known, *FATES], n=1, cutoff=0.93)
+        or get_close_matches(current_name(name), [*known, *TREATMENTS], n=1, cutoff=0.93)
         or get_close_matches(name, same_leaf, n=1, cutoff=0.3)
         or get_close_matches(current_name(name), known, n=1)
     )

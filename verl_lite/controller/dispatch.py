@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from verl_lite.batch import Batch
 from verl_lite.batch.partition import balance
 
+Item = TypeVar("Item")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -18,6 +19,8 @@ class Dispatch(Enum):
     """Only rank 0 runs, and its result is returned."""
     DATA_PARALLEL = "data_parallel"
     """The first argument, a `Batch`, is split by tokens. Each rank returns a row for each of its rows."""
+    SCATTER = "scatter"
+    """The first argument is a list with an item for each set of replicas, and so is the result."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,16 @@ def register(dispatch: Dispatch = Dispatch.BROADCAST, *, slow: bool = False) -> 
         return method
 
     return mark
+
+
+def scattered(items: list[Item]) -> Item:
+    """A typed handle has its role's own signatures, so this stands for the list that `SCATTER` deals out."""
+    return cast(Item, items)
+
+
+def gathered(result: Item) -> list[Item]:
+    """Through a typed handle, this stands for the list that `BROADCAST` or `SCATTER` returns."""
+    return cast(list[Item], result)
 
 
 def registered_methods(role: object) -> dict[str, MethodSpec]:
@@ -57,6 +70,10 @@ def scatter(dispatch: Dispatch, args: tuple[Any, ...], world_size: int, replicas
         return Scatter([args], world_size, list)
     if dispatch is Dispatch.RANK_ZERO:
         return Scatter([args], 1, lambda results: results[0])
+    if dispatch is Dispatch.SCATTER:
+        if len(args[0]) != world_size // replicas:
+            raise ValueError(f"A scattered argument needs {world_size // replicas} items, not {len(args[0])}")
+        return Scatter([(item, *args[1:]) for item in args[0]], replicas, lambda results: results[::replicas])
     if not args or not isinstance(args[0], Batch):
         raise TypeError("The first argument of a data-parallel method must be a Batch")
     rows = balance(args[0], world_size // replicas)

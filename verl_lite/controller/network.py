@@ -1,6 +1,7 @@
 """Which of a node's interfaces the collectives use, and the report for ranks that cannot reach each other."""
 
 import os
+import socket
 from dataclasses import dataclass
 
 import psutil
@@ -34,6 +35,13 @@ def adopt_variables(forwarded: dict[str, str], address: str) -> None:
     os.environ.setdefault("VLLM_HOST_IP", address)
     if holder := next((name for name, addresses in _interfaces().items() if address in addresses), None):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", holder)
+
+
+def listen_on(address: str) -> socket.socket:
+    """torch's store would listen on every interface, so it is handed a socket that is bound to this one."""
+    return socket.create_server(
+        (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET, backlog=4096
+    )
 
 
 def endpoint(host: str, address: str) -> Endpoint:

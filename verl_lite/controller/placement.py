@@ -33,12 +33,16 @@ class Node:
 class Placement:
     """One bundle on each node. Ranks run node by node, the driver's node first."""
 
-    def __init__(self, nodes: int, workers_per_node: int, device: str, timeout_s: float) -> None:
+    def __init__(
+        self, nodes: int, workers_per_node: int, device: str, timeout_s: float, taken: list[Node] | None = None
+    ) -> None:
+        """The nodes that another group has `taken` are used only where they have room, or where no others are."""
         bundle = {"CPU": TOKEN_CPU} | ({"GPU": workers_per_node} if device == "cuda" else {})
         host, _, port = ray.get_runtime_context().gcs_address.rpartition(":")
         self._head = host.strip("[]"), int(port)
         try:
-            self._group = ray.util.placement_group([bundle] * nodes, strategy="STRICT_SPREAD")
+            elsewhere = _away_from(taken, nodes) if taken and device == "cpu" else {}
+            self._group = ray.util.placement_group([bundle] * nodes, strategy="STRICT_SPREAD", **elsewhere)
             is_placed = self._group.wait(timeout_s)
         except Exception as error:  # Ray raises plain Exceptions when its head or the driver's own node is gone.
             raise ClusterError(f"Ray cannot reserve any node: {error}") from error
@@ -75,6 +79,14 @@ class Placement:
         removal = threading.Thread(target=ray.util.remove_placement_group, args=(self._group,), daemon=True)
         removal.start()
         removal.join(RELEASE_WAIT_S)
+
+
+def _away_from(taken: list[Node], nodes: int) -> dict[str, Any]:
+    """Ray counts GPUs, but CPU workers ask for next to nothing, so it would put two groups of them on one node."""
+    ids = [node.id for node in taken]
+    if sum(node["Alive"] and node["NodeID"] not in ids for node in ray.nodes()) < nodes:
+        return {}
+    return {"bundle_label_selector": [{"ray.io/node-id": f"!in({','.join(ids)})"}] * nodes}
 
 
 def _sortable(address: str) -> bytes:

@@ -33,7 +33,7 @@ class WorkerDict:
         network.adopt_variables(forwarded, address)
         if gpus := ray.get_gpu_ids():  # Ray does this too, unless RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES is set.
             os.environ["CUDA_VISIBLE_DEVICES"] = str(gpus[0])
-        self._address = address
+        self.address = address
         self.rank, self.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._recorder = CollectiveRecorder(Board(Path(watch_dir), self.rank))
         self._watch_dir = watch_dir
@@ -70,12 +70,10 @@ class WorkerDict:
 
         if device == "cuda":
             torch.cuda.set_device(0)  # Each worker sees one GPU.
-        return network.endpoint(socket.gethostname(), self._address)
+        return network.endpoint(socket.gethostname(), self.address)
 
     def open_rendezvous(self, address: str) -> int:
-        """torch's store would listen on every interface, so it is handed a socket bound to this one."""
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self._listener = socket.create_server((address, 0), family=family, backlog=4096)
+        self._listener = network.listen_on(address)
         return int(self._listener.getsockname()[1])
 
     def join_process_group(self, device: str, rendezvous: tuple[str, int] | None) -> None:

@@ -4,9 +4,8 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Mapping
-from concurrent import futures
 from contextlib import ExitStack
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import ray
 from ray import cloudpickle
@@ -19,11 +18,11 @@ from verl_lite.controller.watchdog.monitor import Monitor
 from verl_lite.controller.watchdog.observations import Raised, Reply
 from verl_lite.controller.watchdog.probe import NodeProbe, ProbeHandle
 from verl_lite.controller.worker_dict import WorkerDict
-from verl_lite.errors import RunFailedError
+from verl_lite.errors import Failure, RunFailedError
 from verl_lite.progress import report_progress
 
 log = logging.getLogger("verl_lite")
-Result = TypeVar("Result")
+Role = TypeVar("Role")
 WAIT_SLICE_S = 0.2
 START_UP = MethodSpec(Dispatch.BROADCAST, slow=True)
 CONNECTING = MethodSpec(Dispatch.BROADCAST, slow=False)
@@ -36,6 +35,7 @@ class RayWorkerGroup:
             results = workers["model"].my_method(batch)
 
     A role is a class, or a function of no arguments that builds one. A fault kills the group and raises `WorkerError`.
+    A group that works `beside` another interrupts nobody when it fails, and may be called from another thread.
     """
 
     def __init__(
@@ -47,9 +47,12 @@ class RayWorkerGroup:
         device: str = "cpu",
         watchdog: WatchdogConfig | None = None,
         env: Mapping[str, str] | None = None,
+        name: str | None = None,
+        beside: "RayWorkerGroup | None" = None,
     ) -> None:
-        self.world_size = nodes * workers_per_node
+        self.world_size, self.name = nodes * workers_per_node, name
         self.step: int | None = None
+        self._owner = threading.current_thread() if beside else None
         if min(nodes, workers_per_node) < 1 or device not in ("cpu", "cuda"):
             raise ValueError(f"Cannot start {nodes} x {workers_per_node} workers on device {device!r}")
         self._replicas: dict[str | None, int] = {}
@@ -58,7 +61,9 @@ class RayWorkerGroup:
         watchdog = watchdog or WatchdogConfig()
         cluster.connect(nodes)
         with ExitStack() as cleanup:
-            placement = Placement(nodes, workers_per_node, device, watchdog.cluster_timeout_s)
+            taken = beside._nodes if beside else None
+            placement = Placement(nodes, workers_per_node, device, watchdog.cluster_timeout_s, taken)
+            self._nodes: list[Node] = placement.nodes
             cleanup.callback(placement.release)
             self._probes = [cleanup.enter_context(ProbeHandle(node, watchdog)) for node in placement.nodes]
             self._actors = [
@@ -67,12 +72,12 @@ class RayWorkerGroup:
                 for rank in node.ranks
             ]
             self._monitor = Monitor(
-                self._probes, watchdog, lambda: self.step, self._kill_workers, placement.head_answers
+                self._probes, watchdog, self._describe, self._kill_workers, placement.head_answers, beside is None
             )
             cleanup.callback(self._monitor.close)
             self._form_process_group(placement.nodes, device)
-            for name, factory in roles.items():
-                self.add_role(name, factory)
+            for role, factory in roles.items():
+                self.add_role(role, factory)
             self._cleanup = cleanup.pop_all()
 
     def add_role(self, name: str, factory: Callable[[], Any], replicas: int = 1) -> None:
@@ -102,6 +107,10 @@ class RayWorkerGroup:
         """An object with the role's registered methods."""
         return _RoleHandle(self, role, self._methods[role])
 
+    def role(self, name: str, kind: type[Role]) -> Role:
+        """As `group[name]`, but a type checker sees the methods of `kind`. See `gathered` and `scattered`."""
+        return cast(kind, self[name])  # type: ignore[valid-type]
+
     def describe_workers(self) -> list[dict[str, Any]]:
         return [
             {"rank": rank, "host": probe.host, "pid": pid}
@@ -113,25 +122,21 @@ class RayWorkerGroup:
         """The nodes on which `path` does not exist."""
         return [probe.label for probe in self._probes if not probe.ask(NodeProbe.sees, path)]
 
-    def watch(self, future: "futures.Future[Result]") -> Callable[[], Result]:
-        """Let a `RunFailedError` of this background work end the run at once. Returns the way to wait for it."""
-        noted = threading.Event()
+    def fail(self, error: RunFailedError) -> None:
+        """From any thread: kill the workers, and raise this error in the driver at once."""
+        self._monitor.fail(error)
 
-        def on_done(done: "futures.Future[Result]") -> None:
-            error = None if done.cancelled() else done.exception()
-            if isinstance(error, RunFailedError):
-                self._monitor.fail(error)
-            noted.set()
+    def raise_if_failed(self) -> None:
+        self._monitor.raise_if_failed()
 
-        def wait() -> Result:
-            while not noted.wait(WAIT_SLICE_S):
-                report_progress()  # That work has limits of its own.
-                self._monitor.raise_if_failed()
-            self._monitor.raise_if_failed()
-            return future.result()
+    def on_failure(self, listener: Callable[[RunFailedError], None]) -> None:
+        """The listener runs on the watchdog's thread, before any call raises the error."""
+        self._monitor.on_failure = listener
 
-        future.add_done_callback(on_done)
-        return wait
+    def _describe(self, failure: Failure) -> None:
+        if failure.group is None:  # Otherwise another group has passed its failure on.
+            failure.step = self.step
+            failure.group = self.name if failure.kind != "reward" else None
 
     def _spawn(self, rank: int, node: Node, probe: ProbeHandle, device: str, env: Mapping[str, str]) -> Any:
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, node.cpus // len(node.ranks)))
@@ -189,8 +194,9 @@ class RayWorkerGroup:
                 for ref in ray.wait(list(pending), timeout=WAIT_SLICE_S)[0] if pending else ():
                     self._warn_once((reply := _fetch(ref)).warnings)
                     self._monitor.received(call, pending.pop(ref), reply)
-                self._monitor.raise_if_failed()
-                report_progress()  # The monitor watches the workers, and this shows that the driver is still waiting.
+                self._monitor.raise_if_ended()
+                if self._owner in (None, threading.current_thread()):  # A call in the background would hide a stall.
+                    report_progress()  # The monitor watches the workers, and this shows that the driver still waits.
         return split.gather([call.replies[rank].value for rank in ranks])
 
     def _warn_once(self, messages: tuple[str, ...]) -> None:

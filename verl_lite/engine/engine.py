@@ -27,7 +27,7 @@ Tensors = dict[str, Tensor]
 LossFunction = Callable[[Tensors, Tensors], tuple[Tensor, Tensors]]
 _ONE_TOKEN = Ragged.from_rows([[0]], np.int32)
 # A rank with too few rows runs this with a loss of zero, to take part in the others' collectives.
-FILLER = Batch({"group": np.zeros(1, np.int64), "prompt_ids": _ONE_TOKEN, "response_ids": _ONE_TOKEN})
+FILLER = Batch({"prefix": np.zeros(1, np.int64), "prompt_ids": _ONE_TOKEN, "response_ids": _ONE_TOKEN})
 
 
 @dataclass(frozen=True)

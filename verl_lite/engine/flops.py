@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from verl_lite.batch import Batch
-from verl_lite.batch.partition import rows_by_group
+from verl_lite.batch.partition import rows_by
 from verl_lite.engine.layers import layers_of
 from verl_lite.engine.loading import head_size
 
@@ -38,7 +38,7 @@ class FlopCounter:
     def of_update(self, batch: Batch) -> float:
         """A forward and a backward pass over these rows."""
         prompts, responses = batch["prompt_ids"].lengths, batch["response_ids"].lengths
-        shared = prompts[[rows[0] for rows in rows_by_group(batch)]]
+        shared = prompts[[rows[0] for rows in rows_by(batch, "prefix")]]
         tokens = shared.sum() + (responses - 1).sum()
         pairs = self._pairs(shared) + self._pairs(prompts + responses - 1) - self._pairs(prompts)
         return (

@@ -22,7 +22,7 @@ class Pack:
 
     def __init__(self, batch: Batch, kernel: Kernel, group: SequenceGroup, device: torch.device) -> None:
         layout = _Layout()
-        for _, rows in groupby(range(len(batch)), key=lambda row: batch["group"][row]):
+        for _, rows in groupby(range(len(batch)), key=lambda row: batch["prefix"][row]):
             members = list(rows)
             layout.add_group(batch["prompt_ids"][members[0]], [batch["response_ids"][row] for row in members])
         # A compiled layer takes any number of tokens but 1.

@@ -51,7 +51,7 @@ def _gap_to_stock(head: Head, device: torch.device) -> tuple[float, set[int | No
     tokens = np.random.default_rng(0).integers(head.model.config.vocab_size, size=(3, 6))
     batch = Batch(
         {
-            "group": np.zeros(2, np.int64),
+            "prefix": np.zeros(2, np.int64),
             "prompt_ids": Ragged.from_rows([tokens[0]] * 2, np.int32),
             "response_ids": Ragged.from_rows(tokens[1:], np.int32),
         }

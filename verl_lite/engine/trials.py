@@ -39,4 +39,4 @@ def try_compiled_layers(
     is_one_operator = head.kernel is triton_flash or (head.kernel is cpu_flash and not needs_sdpa)
     compiled = FastPath("torch.compile of the trained and reference models", is_one_operator, "use_torch_compile=false")
     with layers.trial(compiled, trains, sequence_group(sequence_parallel).disconnected):
-        head(head.prepare(batch.with_columns(group=np.zeros(len(batch), int)), PassPlan(sequence_parallel), device))
+        head(head.prepare(batch.with_columns(prefix=np.zeros(len(batch), int)), PassPlan(sequence_parallel), device))

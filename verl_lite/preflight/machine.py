@@ -11,7 +11,7 @@ SHARED_MEMORY_MIB_A_WORKER = 128
 
 
 def check_shared_memory(config: Config, folder: Path = SHARED_MEMORY) -> None:
-    needed = SHARED_MEMORY_MIB_A_WORKER * (config.trainer.n_gpus_per_node or 1)
+    needed = SHARED_MEMORY_MIB_A_WORKER * config.most_workers_on_a_node
     if folder.is_dir() and (free := shutil.disk_usage(folder).free >> 20) < needed:
         raise ClusterError(
             f"{folder} has {free} MiB free, and Ray and the collectives need at least {needed} MiB. Workers would "

@@ -45,7 +45,7 @@ class _Role:
 def device_bytes(config: Config) -> int | None:
     """It is None where the workers get GPUs that the driver cannot see."""
     if config.trainer.device == "cpu":
-        return psutil.virtual_memory().total // (config.trainer.n_gpus_per_node or 1)
+        return psutil.virtual_memory().total // config.most_workers_on_a_node
     sizes = (torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count()))
     return min(sizes, default=None)
 
@@ -53,7 +53,12 @@ def device_bytes(config: Config) -> int | None:
 def estimate_memory(config: Config, inputs: Inputs, present: int | None) -> float:
     """GiB on one device, roughly. It warns where that is more than the `present` bytes."""
     needed = max(_peak(config, inputs, role, present or 0) for role in _roles(config, inputs))
-    if config.actor_rollout_ref.rollout.free_cache_engine and not _keeps_rollout_weights(config):
+    is_colocated = not config.trainer.v1.is_separate
+    if not is_colocated:  # These are two devices, and each holds a bucket during the sync.
+        needed = max(
+            needed, max(_resident(config, inputs, 0), _rollout_weights(config, inputs)) + _bucket(config, inputs)
+        )
+    elif config.actor_rollout_ref.rollout.free_cache_engine and not _keeps_rollout_weights(config):
         needed = max(needed, _resident(config, inputs, 0) + _rollout_weights(config, inputs))
     if present and needed > present:
         log.warning(
@@ -62,7 +67,8 @@ def estimate_memory(config: Config, inputs: Inputs, present: int | None) -> floa
             f"{ACTOR}.ppo_max_token_len_per_gpu or the micro-batch size, or set param_offload on the other roles."
         )
     rollout = config.actor_rollout_ref.rollout
-    if present and rollout.name == "vllm" and config.trainer.device == "cuda" and rollout.free_cache_engine:
+    shares_a_gpu = is_colocated and config.trainer.device == "cuda"
+    if present and rollout.name == "vllm" and shares_a_gpu and rollout.free_cache_engine:
         resident, share = _resident(config, inputs, 0), rollout.gpu_memory_utilization * present
         needed = max(needed, resident + share)
         if resident + share > present:
@@ -164,6 +170,8 @@ def _resident(config: Config, inputs: Inputs, present: int, running: _Role | Non
         weights = role.model.parameters * (4 if role.trained_parameters else _width(config))
         total += (stays or not fsdp.param_offload) * weights / _shards(config, fsdp)
         total += (stays or not fsdp.optimizer_offload) * role.trained_parameters * 8 / _shards(config, fsdp)
+    if config.trainer.v1.is_separate:
+        return total
     if not rollout.free_cache_engine:
         share = rollout.gpu_memory_utilization * present if config.trainer.device == "cuda" else 0
         return total + max(share, _rollout_weights(config, inputs))
@@ -178,6 +186,11 @@ def _keeps_rollout_weights(config: Config) -> bool:
 
 def _rollout_weights(config: Config, inputs: Inputs) -> float:
     return inputs.actor.parameters * _width(config) / config.actor_rollout_ref.rollout.tensor_model_parallel_size
+
+
+def _bucket(config: Config, inputs: Inputs) -> float:
+    megabytes = config.actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes
+    return min(megabytes * 2**20, inputs.actor.parameters * _width(config))
 
 
 def _shards(config: Config, fsdp: FsdpConfig) -> int:

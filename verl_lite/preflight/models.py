@@ -95,7 +95,8 @@ def stop_tokens(model: ModelFacts, tokenizer: Any) -> tuple[int, ...]:
 
 def check_models(config: Config, actor: ModelFacts, critic: ModelFacts | None, tokenizer: Any) -> None:
     problems: list[str | None] = []
-    world, passes = config.trainer.world_size, make_plan(config).passes
+    plan = make_plan(config)
+    world, passes = plan.world_size, plan.passes
     for role, model in {"actor": actor, "ref": actor, "critic": critic}.items():
         if model and role in passes and (size := passes[role].sequence_parallel) > 1:
             key = str(passes_in_use(config)[role].ulysses)
@@ -104,7 +105,8 @@ def check_models(config: Config, actor: ModelFacts, critic: ModelFacts | None, t
             else:
                 problems.append(_head_problem(model, key, size, world))
     if (size := config.actor_rollout_ref.rollout.tensor_model_parallel_size) > 1:
-        problems.append(_head_problem(actor, "actor_rollout_ref.rollout.tensor_model_parallel_size", size, world))
+        ranks = plan.rollout.world_size
+        problems.append(_head_problem(actor, "actor_rollout_ref.rollout.tensor_model_parallel_size", size, ranks))
     for model in filter(None, [actor, critic]):
         problems.append(_context_problem(config, model))
         if len(tokenizer) > model.config.vocab_size:

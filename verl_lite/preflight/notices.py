@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from verl_lite.config.off_policy import CORRECTION
 from verl_lite.config.plan import ROLLOUT
 from verl_lite.config.schema import Config
 
@@ -13,6 +14,14 @@ def likely_mistakes(config: Config) -> Iterator[str]:
         equal = f", so a prompt's {sampling.n} answers will be equal" if sampling.n > 1 else ""
         remedy = " ".join(f"{ROLLOUT}.val_kwargs.{key}" for key in keys)
         yield f"Validation decodes greedily{equal}. To sample, set {remedy}."
+    mode, correction = config.trainer.v1, config.algorithm.rollout_correction
+    if (bound := mode.sampler.max_off_policy_threshold) and mode.batches_ahead > bound - 1:
+        yield (
+            f"Generation runs {bound - 1} batches ahead, not {mode.batches_ahead:g}, because more would be too stale. "
+            "To allow them, raise trainer.v1.sampler.max_off_policy_threshold."
+        )
+    if correction.loss_type == "reinforce" and not correction.bypass_mode:
+        yield f"{CORRECTION}.loss_type=reinforce is not used unless {CORRECTION}.bypass_mode=true."
 
 
 def describe_reference(config: Config) -> str | None:

@@ -3,14 +3,15 @@
 import logging
 from dataclasses import dataclass
 
-from verl_lite.config.plan import describe_plan, total_steps
+from verl_lite.config.plan import describe_plan
 from verl_lite.config.rules import check_rules
 from verl_lite.config.schema import Config
 from verl_lite.config.secrets import remember_secrets
 from verl_lite.config.violations import as_text
-from verl_lite.preflight.inputs import Inputs, check_inputs
+from verl_lite.preflight.context import RunContext
+from verl_lite.preflight.inputs import check_inputs
 from verl_lite.preflight.machine import check_shared_memory
-from verl_lite.preflight.memory import Choices, choose_for_memory, device_bytes, estimate_memory
+from verl_lite.preflight.memory import choose_for_memory, device_bytes, estimate_memory
 from verl_lite.preflight.notices import describe_reference, likely_mistakes
 from verl_lite.preflight.outputs import check_best_metric, check_dump_folders, check_folders
 from verl_lite.preflight.settle import settle_hardware, settle_paths
@@ -21,19 +22,11 @@ log = logging.getLogger("verl_lite")
 
 @dataclass(frozen=True)
 class Preflight:
-    """`config` has no `auto` and no relative path left. `chosen` holds its values that come from the GPU's memory."""
-
-    config: Config
-    inputs: Inputs
+    context: RunContext
     memory_gib: float
-    chosen: Choices
-
-    @property
-    def total_steps(self) -> int:
-        return total_steps(self.config, len(self.inputs.train))
 
     def describe(self) -> str:
-        config, inputs, trainer = self.config, self.inputs, self.config.trainer
+        config, inputs, trainer = self.context.config, self.context.inputs, self.context.config.trainer
         roles = config.actor_rollout_ref
         lora = ", LoRA" if roles.model.uses_lora else ""
         facts = {
@@ -49,9 +42,9 @@ class Preflight:
             "run folder": trainer.default_local_dir,
         }
         lines = ["verl_lite", *(f"  {name:<16}{fact}" for name, fact in facts.items() if fact)]
-        if self.chosen:
+        if self.context.chosen:
             lines.append("Chosen from the GPU's memory; set a key to choose it yourself")
-            lines += [f"  {key}={as_text(value)}" for key, value in self.chosen.items()]
+            lines += [f"  {key}={as_text(value)}" for key, value in self.context.chosen.items()]
         return "\n".join([*lines, describe_plan(config, len(inputs.train))])
 
 
@@ -73,4 +66,4 @@ def run_preflight(config: Config) -> Preflight:
         config = config.with_values(chosen)
     elif config.trainer.device == "cuda":
         log.info("The driver sees no GPU, so token budgets and recomputation keep their defaults.")
-    return Preflight(config, inputs, estimate_memory(config, inputs, present), chosen)
+    return Preflight(RunContext(config, inputs, chosen), estimate_memory(config, inputs, present))

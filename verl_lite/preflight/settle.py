@@ -64,14 +64,35 @@ def settle_hardware(config: Config) -> Config:
         rollout = "vllm" if gpus and has_vllm else "hf"
     if rollout == "vllm":
         _warn_of_untested_vllm()
+    workers: dict[str, Any] = {"trainer.n_gpus_per_node": trainer.n_gpus_per_node or gpus or 1}
+    if trainer.v1.is_separate and gpus and not _spans_a_cluster(config):
+        workers = _split_gpus(config, gpus)
     return config.with_values(
-        {
+        workers
+        | {
             "trainer.device": device,
-            "trainer.n_gpus_per_node": trainer.n_gpus_per_node or gpus or 1,
             "trainer.precision": trainer.precision if trainer.precision != "auto" else "bf16" if gpus else "fp32",
             "actor_rollout_ref.rollout.name": rollout,
         }
     )
+
+
+def _split_gpus(config: Config, gpus: int) -> dict[str, Any]:
+    """On one machine, the trainer takes what the rollout leaves, or half. The rollout takes as many, if it can."""
+    keys = "trainer.n_gpus_per_node", "actor_rollout_ref.rollout.n_gpus_per_node"
+    trainer, rollout = (value_of(config, key) for key in keys)
+    trainer = trainer or max(1, gpus - rollout if rollout else gpus // 2)
+    rollout = rollout or max(1, min(trainer, gpus - trainer))
+    if trainer + rollout > gpus:
+        raise ClusterError(
+            f"separate_async needs {trainer + rollout} GPUs ({keys[0]}={trainer} and {keys[1]}={rollout}), but only "
+            f"{gpus} are visible. Lower those, join a cluster with RAY_ADDRESS, or use colocate_async."
+        )
+    return dict(zip(keys, (trainer, rollout), strict=True))
+
+
+def _spans_a_cluster(config: Config) -> bool:
+    return max(config.trainer.nnodes, config.rollout_layout[0]) > 1 or cluster.joins_a_cluster()
 
 
 def _warn_of_untested_vllm() -> None:
@@ -83,10 +104,10 @@ def _warn_of_untested_vllm() -> None:
 
 def _visible_gpus(config: Config) -> int:
     trainer, wanted = config.trainer, config.trainer.n_gpus_per_node
-    if trainer.nnodes > 1 or cluster.joins_a_cluster():
+    if _spans_a_cluster(config):
         if wanted and trainer.device == "cuda":
             return wanted  # The nodes may still be starting: the placement waits for them.
-        cluster.connect(trainer.nnodes)
+        cluster.connect(max(trainer.nnodes, config.rollout_layout[0]))
         gpus = cluster.gpus_per_node()
     else:
         gpus = torch.cuda.device_count()

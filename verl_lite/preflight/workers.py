@@ -4,12 +4,20 @@ import logging
 import os
 import tempfile
 
+import numpy as np
+
+from verl_lite.batch import Batch
 from verl_lite.config.keys import value_of
-from verl_lite.config.plan import ROLLOUT, make_plan, passes_in_use
+from verl_lite.config.plan import ROLLOUT, passes_in_use
 from verl_lite.config.schema import Config
 from verl_lite.controller import RayWorkerGroup
+from verl_lite.controller.dispatch import gathered
 from verl_lite.errors import ClusterError, ModelError, name_ranks
+from verl_lite.preflight.context import RunContext
 from verl_lite.preflight.settle import FOLDERS_OR_HUB_NAMES
+from verl_lite.workers.actor import Actor
+from verl_lite.workers.role import ModelRole
+from verl_lite.workers.rollout import Rollout
 
 log = logging.getLogger("verl_lite")
 # A GPU's attention kernels may round fp32 to TF32.
@@ -30,10 +38,10 @@ def check_visible_on_nodes(config: Config, workers: RayWorkerGroup) -> None:
                 )
 
 
-def check_loaded_models(config: Config, workers: RayWorkerGroup) -> None:
-    passes = make_plan(config).passes
+def check_loaded_models(context: RunContext, workers: RayWorkerGroup) -> None:
+    config, passes = context.config, context.plan.passes
     for role in (role for role in ("actor", "ref", "critic") if role in passes):
-        facts = workers[role].describe()
+        facts = workers.role(role, ModelRole).describe()
         if not facts["why_not_packed"]:
             log.info(f"The {role} runs with {', '.join(facts['paths'])}.")
             continue
@@ -43,15 +51,15 @@ def check_loaded_models(config: Config, workers: RayWorkerGroup) -> None:
                 f"{problem} Sequence parallelism cannot work: set {passes_in_use(config)[role].ulysses}=1."
             )
         log.warning(problem)
-    if paths := workers["rollout"].describe():
-        log.info(f"The rollout runs with {', '.join(paths)}.")
 
 
-def check_weight_sync(config: Config, workers: RayWorkerGroup) -> None:
+def check_rollout(config: Config, role: Rollout, actor: Actor) -> None:
     """Names alone do not show that each tensor reached its place, so the two sides' results are compared."""
+    if paths := role.describe():
+        log.info(f"The rollout runs with {', '.join(paths)}.")
     rollout, trainer = config.actor_rollout_ref.rollout, config.trainer
     limit = rollout.weight_sync_tolerance or SYNC_TOLERANCE[trainer.precision, trainer.device]
-    gaps = {rank: gap for rank, gap in enumerate(workers["rollout"].gap_to_actor()) if not gap <= limit}
+    gaps = {rank: gap for rank, gap in enumerate(_gaps_by_rank(role, actor)) if not gap <= limit}
     if gaps:
         other_engine = f"Try {ROLLOUT}.name=hf. " if rollout.name == "vllm" else ""
         raise ModelError(
@@ -61,3 +69,12 @@ def check_weight_sync(config: Config, workers: RayWorkerGroup) -> None:
             f"\n{other_engine}If the difference is intended, as with a quantized rollout, "
             f"raise {ROLLOUT}.weight_sync_tolerance."
         )
+
+
+def _gaps_by_rank(rollout: Rollout, actor: Actor) -> list[float]:
+    """How far the log-probs of a few samples are from the actor's, as a share of their spread."""
+    trials = gathered(rollout.sample_trial())
+    samples = Batch.concat(trials).select("prompt_ids", "response_ids")
+    expected = actor.score_trial(samples.with_columns(prefix=np.arange(len(samples))))["log_probs"].values
+    by_rank = zip(trials, np.split(expected, len(trials)), strict=True)  # No stop token ends a trial early.
+    return [float(np.abs(trial["log_probs"].values - ours).mean() / (ours.std() + 0.05)) for trial, ours in by_rank]

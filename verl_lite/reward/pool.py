@@ -45,13 +45,12 @@ class RewardResult:
     extras: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Job:
     """One submit. A call covers one request, or all of them for a batch function."""
 
     calls: dict[int, list[RewardRequest]]
-    queue: deque[int]
-    closed: threading.Event
+    future: Future[list[RewardResult]] = field(default_factory=Future)
     results: dict[int, list[RewardResult]] = field(default_factory=dict)
 
 
@@ -60,7 +59,7 @@ def has_scorer(config: RewardConfig, data_sources: Iterable[str]) -> bool:
 
 
 class RewardPool:
-    """Processes start when they are first needed and stay until `close`."""
+    """Processes start when they are first needed and stay until `close`. Submits share them, the oldest first."""
 
     def __init__(self, config: RewardConfig, env: Mapping[str, str] | None = None) -> None:
         self._config, self._env = config, {**os.environ, **env} if env else None
@@ -72,15 +71,20 @@ class RewardPool:
         self._processes: list[RewardProcess] = []
         self._call_ids = itertools.count()
         self._skips = 0
-        self._turn = threading.Lock()  # Its holder owns the processes.
-        self._closed = threading.Event()
+        self._jobs: list[_Job] = []
+        self._job_of: dict[int, _Job] = {}  # It holds each call that is not yet answered.
+        self._queue: deque[int] = deque()
+        # While there are jobs, one thread serves them, and it alone touches the processes and the three above.
+        self._server: threading.Thread | None = None
+        self._lock, self._closing = threading.Lock(), False
+        self._submitted: list[_Job] = []
 
     def check(self, data_sources: set[str]) -> str:
         """Refuse a function or data source that cannot be scored. Returns a description of the scorer in use."""
         if self._spec.path is None:
             return _check_built_in(data_sources)
         try:
-            self._run(_Job({}, deque(), self._closed))
+            self._start(_Job({})).result()
         except RewardError as error:
             raise ConfigError(error.failure.message) from None
         self.takes_ground_truth = any(process.takes_ground_truth for process in self._processes)
@@ -88,58 +92,79 @@ class RewardPool:
 
     def submit(self, requests: Sequence[RewardRequest]) -> Future[list[RewardResult]]:
         """Start scoring. The future holds a result for each request in order, or a `RewardError`."""
-        future: Future[list[RewardResult]] = Future()
         if not requests:
-            future.set_result([])
+            (future := Future[list[RewardResult]]()).set_result([])
             return future
         groups = [list(requests)] if self._spec.batched else [[request] for request in requests]
-        calls = {next(self._call_ids): group for group in groups}
-        job = _Job(calls, deque(calls), self._closed)
-
-        def fulfil() -> None:
-            try:
-                future.set_result(self._run(job))
-            except Exception as error:
-                future.set_exception(error)
-
-        future.set_running_or_notify_cancel()
-        threading.Thread(target=fulfil, name="reward-pool", daemon=True).start()
-        return future
+        return self._start(_Job({next(self._call_ids): group for group in groups}))
 
     def close(self) -> None:
         """Kill the processes and fail every submit in flight. A later submit starts new processes."""
-        closed, self._closed = self._closed, threading.Event()
-        closed.set()
-        with self._turn:
-            self._retire(self._processes)
+        self._closing = True
+        if server := self._server:
+            server.join()
+        self._retire(self._processes)
+        self._closing = False
 
-    def _run(self, job: _Job) -> list[RewardResult]:
-        with self._turn:
+    def _start(self, job: _Job) -> Future[list[RewardResult]]:
+        with self._lock:
+            self._submitted.append(job)
+            if self._server is None:
+                self._server = threading.Thread(target=self._serve, name="reward-pool", daemon=True)
+                self._server.start()
+        return job.future
+
+    def _serve(self) -> None:
+        self._retire(process for process in self._processes if process.has_ended or process.abandoned)
+        while self._accept_jobs():
             try:
-                self._retire(process for process in self._processes if process.has_ended or process.abandoned)
-                while len(job.results) < len(job.calls) or not (job.calls or self._any_ready()):
-                    if job.closed.is_set():
-                        raise RewardError(Failure("reward", "The reward pool was closed while it was scoring."))
-                    self._hand_out(job)
-                    self._wait()
-                    for process in list(self._processes):
-                        self._attend(process, job)
-            except BaseException:
-                self._retire(self._processes)
-                raise
-        return [result for call in job.calls for result in job.results[call]]
+                if self._closing:
+                    raise RewardError(Failure("reward", "The reward pool was closed while it was scoring."))
+                self._hand_out()
+                self._wait()
+                for process in list(self._processes):
+                    self._attend(process)
+                self._finish_jobs()
+            except Exception as error:
+                self._fail_jobs(error)
+
+    def _accept_jobs(self) -> bool:
+        """Returns whether there is any. If not, the next submit starts another thread."""
+        with self._lock:
+            for job in self._submitted:
+                self._jobs.append(job)
+                self._job_of |= dict.fromkeys(job.calls, job)
+                self._queue += job.calls
+            self._submitted.clear()
+            if not self._jobs:
+                self._server = None
+            return bool(self._jobs)
+
+    def _finish_jobs(self) -> None:
+        for job in [job for job in self._jobs if len(job.results) == len(job.calls)]:
+            if job.calls or self._any_ready():
+                self._jobs.remove(job)
+                if job.future.set_running_or_notify_cancel():
+                    job.future.set_result([result for call in job.calls for result in job.results[call]])
+
+    def _fail_jobs(self, error: Exception) -> None:
+        self._retire(self._processes)
+        jobs, self._jobs, self._job_of, self._queue = self._jobs, [], {}, deque()
+        for job in jobs:
+            if job.future.set_running_or_notify_cancel():
+                job.future.set_exception(error)
 
     def _any_ready(self) -> bool:
         return any(process.ready for process in self._processes)
 
-    def _hand_out(self, job: _Job) -> None:
-        while len(self._processes) < max(1, min(self._size, len(job.calls) - len(job.results))):
+    def _hand_out(self) -> None:
+        while len(self._processes) < max(1, min(self._size, len(self._job_of))):
             self._processes.append(RewardProcess(self._spec, self._env))
         for process in self._processes:
             # Shares shrink as the queue does: few round trips, and the processes still finish together.
-            share = min(process.room, len(job.queue), 1 + len(job.queue) // (4 * self._size))
-            if calls := [job.queue.popleft() for _ in range(share)]:
-                process.assign({call: self._arguments(job.calls[call]) for call in calls})
+            share = min(process.room, len(self._queue), 1 + len(self._queue) // (4 * self._size))
+            if calls := [self._queue.popleft() for _ in range(share)]:
+                process.assign({call: self._arguments(self._job_of[call].calls[call]) for call in calls})
 
     def _arguments(self, requests: list[RewardRequest]) -> tuple[Any, ...]:
         if self._spec.batched:
@@ -155,10 +180,10 @@ class RewardPool:
         for process in self._processes:
             process.charge(min(time.monotonic() - started, LONGEST_TICK_S))
 
-    def _attend(self, process: RewardProcess, job: _Job) -> None:
+    def _attend(self, process: RewardProcess) -> None:
         ended = process.has_ended  # Asked first, so that its last words are read before it is judged.
         for call, outcomes in process.exchange():
-            self._record(job, call, outcomes, process)
+            self._record(call, outcomes, process)
         if not process.ready:
             return self._watch_import(process, ended)
         limit = self._config.timeout_s
@@ -169,10 +194,10 @@ class RewardPool:
             reason = f"was still running after reward.timeout_s={limit:g} and was killed{stack}"
         for call in lost:
             process.abandon(call)
-            self._record(job, call, [reason] * len(job.calls[call]), process)
+            self._record(call, [reason] * len(self._job_of[call].calls[call]), process)
         # An abandoned call that merely awaits does no harm, so the calls beside it may finish first.
         if ended or process.running in process.abandoned or (process.abandoned and not process.seconds):
-            job.queue.extendleft(process.seconds)
+            self._queue.extendleft(process.seconds)
             self._retire([process])
 
     def _watch_import(self, process: RewardProcess, ended: bool) -> None:
@@ -188,7 +213,8 @@ class RewardPool:
             return
         raise _failure(f"The reward function ({self._spec}) cannot be used: {reason}", process)
 
-    def _record(self, job: _Job, call: int, outcomes: list[Outcome], process: RewardProcess) -> None:
+    def _record(self, call: int, outcomes: list[Outcome], process: RewardProcess) -> None:
+        job = self._job_of.pop(call)
         requests = job.calls[call]
         whole_batch = len(outcomes) > 1 and all(outcome is outcomes[0] for outcome in outcomes)
         for request, outcome in zip(requests[:1] if whole_batch else requests, outcomes, strict=False):

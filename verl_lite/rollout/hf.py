@@ -25,7 +25,7 @@ PLAIN = FastPaths()
 
 
 class HfRollout:
-    """It starts awake, with `weights` as version 0. On one fp32 CPU rank, they are the actor's own tensors."""
+    """It starts awake, with `weights` as that `version`. On one fp32 CPU rank, they are the actor's own tensors."""
 
     def __init__(
         self,
@@ -36,6 +36,7 @@ class HfRollout:
         weights: Weights,
         packs: bool = True,
         fast_paths: FastPaths = PLAIN,
+        version: int = 0,
     ) -> None:
         """`packs` is false for a model that needs its own attention and cache."""
         self._config, self._device, self._context = config, device, context
@@ -52,7 +53,7 @@ class HfRollout:
                 self.decoder = PooledDecoder(self._model, device, self._model.dtype, config.max_num_seqs, context)
             rows = config.max_num_seqs if packs else 1
             self._scheduler = Scheduler(self.decoder, rows, context, config.max_num_batched_tokens)
-            self._scheduler.resume(self._capacity(), version=0)
+            self._scheduler.resume(self._capacity(), version)
             if isinstance(self.decoder, PooledDecoder):
                 try_fast_paths(self.decoder, fast_paths, context, lambda requests: generate(self, requests))
         self.abort(list(self._scheduler.unfinished))  # A trial that failed leaves its requests behind.

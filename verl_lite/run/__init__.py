@@ -1,1 +1,1 @@
-"""What a run keeps on disk."""
+"""A run's bookkeeping: its folder, checkpoints, record and signals. None of it decides what is learned."""

@@ -16,7 +16,7 @@ from verl_lite.errors import CheckpointError
 from verl_lite.run.files import checkpoints_in, flush_to_disk, write_whole
 
 log = logging.getLogger("verl_lite")
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 
 
@@ -39,7 +39,8 @@ class Manifest:
         files = {str(path.relative_to(folder)): checksum for path, checksum in (known or {}).items()}
         names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
         files |= _checksums(folder, [name for name in names if name not in files])
-        content = {"format_version": FORMAT_VERSION, **asdict(self), "files": dict(sorted(files.items()))}
+        version = 2 if self.state.get("pending") else 1  # A release that reads only format 1 would lose those prompts.
+        content = {"format_version": version, **asdict(self), "files": dict(sorted(files.items()))}
         (folder / MANIFEST).write_text(json.dumps(content, indent=1))
         for path in [*folder.rglob("*"), folder]:
             flush_to_disk(path)

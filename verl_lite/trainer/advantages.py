@@ -4,11 +4,10 @@ import numpy as np
 import torch
 
 from verl_lite.algorithms.advantages import AdvantageInputs, estimate_advantages
-from verl_lite.algorithms.aggregation import importance_weights
 from verl_lite.algorithms.kl import kl_estimate
-from verl_lite.batch import Batch, Ragged
+from verl_lite.batch import Batch
 from verl_lite.config.schema import Config
-from verl_lite.trainer.metrics import StepMetrics
+from verl_lite.tracking.step_metrics import StepMetrics
 
 
 def add_advantages(batch: Batch, config: Config, kl_coef: float, metrics: StepMetrics) -> Batch:
@@ -26,19 +25,9 @@ def add_advantages(batch: Batch, config: Config, kl_coef: float, metrics: StepMe
         metrics["actor/reward_kl_penalty_coeff"] = kl_coef
     rewards.values[rewards.offsets[1:] - 1] += batch["score"]
 
-    values = batch["values"].where(mask) if "values" in batch else None
-    inputs = AdvantageInputs(rewards, batch["group"], values, batch.columns.get("greedy_score"))
-    columns = dict(zip(("advantages", "returns"), estimate_advantages(inputs, algorithm), strict=True))
-    if algorithm.rollout_correction.rollout_is:
-        trainer, rollout = (batch[name].where(mask) for name in ("old_log_probs", "rollout_log_probs"))
-        weights = columns["importance_weights"] = importance_weights(trainer, rollout, algorithm.rollout_correction)
-        metrics["rollout_corr/rollout_is_mean"] = float(weights.values.mean())
-    return batch.with_columns(reward=inputs.scores, **{name: _unmask(col, mask) for name, col in columns.items()})
-
-
-def _unmask(column: Ragged, mask: Ragged) -> Ragged:
-    if len(column.values) == len(mask.values):
-        return mask.like(column.values.astype(np.float32, copy=False))
-    values = np.zeros(len(mask.values), np.float32)
-    values[mask.values] = column.values
-    return mask.like(values)
+    values = batch["values"].where(mask) if config.uses_critic else None
+    baseline = batch["greedy_score"] if algorithm.adv_estimator == "remax" else None
+    inputs = AdvantageInputs(rewards, batch["group"], values, baseline)
+    estimates = estimate_advantages(inputs, algorithm)
+    advantages, returns = (mask.filled_with(one.values.astype(np.float32, copy=False)) for one in estimates)
+    return batch.with_columns(reward=inputs.scores, advantages=advantages, returns=returns)

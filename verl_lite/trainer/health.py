@@ -21,6 +21,7 @@ MEMORY_KEYS = {
     "reward_model.classify": "lower reward.reward_model.forward_max_token_len_per_gpu or micro_batch_size_per_gpu",
     "rollout.": f"lower {ROLLOUT}.gpu_memory_utilization, kv_cache_gb or max_num_seqs; raise "
     f"tensor_model_parallel_size; set {ACTOR}.fsdp_config.param_offload and optimizer_offload",
+    "weight_": f"lower {ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes",
     "": "use more devices or actor_rollout_ref.model.lora_rank; set each role's param_offload",
 }
 
@@ -39,6 +40,7 @@ class HealthCheck:
 
     def observe(self, metrics: dict[str, float]) -> None:
         score, gap = metrics["critic/score/max"], metrics.get("training/rollout_log_probs_diff_mean", 0)
+        is_fresh = not metrics.get("training/off_policy/trajectory_staleness_worst/max")  # Older weights do differ.
         self._note(
             "constant", score == metrics["critic/score/min"], 10,
             f"All responses have had the same reward (now {score:g}) for 10 steps, so there is nothing to learn from. "
@@ -50,7 +52,7 @@ class HealthCheck:
             "Raise it if they need an ending to score.",
         )  # fmt: skip
         self._note(
-            "drift", gap > 0.15, 1,
+            "drift", is_fresh and gap > 0.15, 1,
             f"The rollout's log-probs differ from the trainer's by {gap:.2f} on average; bf16 explains about 0.04. "
             "Check the rollout's precision and engine_kwargs, or set algorithm.rollout_correction.rollout_is.",
         )  # fmt: skip

@@ -1,40 +1,17 @@
 """A step's metrics, under verl's names."""
 
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from math import prod
 
 import numpy as np
 
 from verl_lite.batch import Batch
-from verl_lite.batch.partition import rows_by_group
+from verl_lite.batch.partition import rows_by
 from verl_lite.config.schema import Config
+from verl_lite.preflight.context import RunContext
 
 # These come from the workers already weighted. The other statistics are means over the tokens that were trained on.
 LOSSES = ("pg_loss", "kl_loss", "vf_loss")
 LARGEST_METRIC = float(np.finfo(np.float32).max)  # Loggers store fp32, and a mean of larger values could overflow.
-
-
-class StepMetrics(dict[str, float]):
-    @contextmanager
-    def timed(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self[f"timing_s/{phase}"] = self.get(f"timing_s/{phase}", 0.0) + time.perf_counter() - start
-
-    def measure(self, phase: str, method: Callable[..., Batch], *args: Any) -> Batch:
-        """Call the workers, and note the time, the part of it that they spent at work, and their peak memory."""
-        with self.timed(phase):
-            result = method(*args)
-        self["perf/worker_seconds"] = self.get("perf/worker_seconds", 0.0) + result.meta["seconds"]
-        name = f"perf/peak_memory_gb/{phase}"
-        self[name] = max(self.get(name, 0.0), result.meta["peak_memory_gb"])
-        return result
-
-    def average(self, role: str, updates: list[dict[str, float]], **constants: float) -> None:
-        means = {name: sum(update[name] for update in updates) / len(updates) for name in updates[0]}
-        self.update({f"{role}/{name}": value for name, value in (means | constants).items()})
 
 
 def update_metrics(result: Batch, mini: Batch) -> dict[str, float]:
@@ -59,22 +36,47 @@ def policy_metrics(outputs: Batch, batch: Batch) -> dict[str, float]:
     return metrics
 
 
-def batch_metrics(batch: Batch, config: Config) -> dict[str, float]:
-    mask = batch["loss_mask"]
-    per_token = {name: batch[name].where(mask).values for name in ("advantages", "returns", "values") if name in batch}
+def batch_metrics(batch: Batch, context: RunContext) -> dict[str, float]:
+    config, mask = context.config, batch["loss_mask"]
+    names = ["advantages", "returns", *["values"] * config.uses_critic]
+    per_token = {name: batch[name].where(mask).values for name in names}
     spreads = {f"critic/{name}": values for name, values in per_token.items()}
     spreads |= {"critic/score": batch["score"], "critic/rewards": batch["reward"]}
     metrics = {f"reward/{name}": float(np.nanmean(values)) for name, values in numeric_extras(batch).items()}
     for name, limit in (("prompt", config.data.max_prompt_length), ("response", config.data.max_response_length)):
         lengths = spreads[f"{name}_length"] = batch[f"{name}_ids"].lengths
         metrics[f"{name}_length/clip_ratio"] = float((lengths == limit).mean())
-    for name, values in spreads.items():
-        metrics |= {f"{name}/{kind}": float(getattr(values, kind)()) for kind in ("mean", "max", "min")}
-    if "values" in per_token:
+    metrics |= _spreads(spreads)
+    if unknown := int((batch["response_ids"].values >= context.vocabulary_size).sum()):
+        metrics["response/unknown_tokens"] = unknown
+    if config.uses_critic:
         unexplained = (per_token["returns"] - per_token["values"]).var()
         metrics["critic/vf_explained_var"] = float(1 - unexplained / (per_token["returns"].var() + 1e-5))
     metrics["perf/total_num_tokens"] = int(spreads["prompt_length"].sum() + spreads["response_length"].sum())
     return metrics
+
+
+def staleness_metrics(batch: Batch, step: int) -> dict[str, float]:
+    """A trajectory's staleness counts from its newest token, and its worst staleness from its oldest."""
+    oldest, newest = batch["oldest_version"], batch["newest_version"]
+    series = {"spans": newest - oldest + 1, "staleness": step - 1 - newest, "staleness_worst": step - 1 - oldest}
+    return _spreads({f"training/off_policy/trajectory_{name}": values for name, values in series.items()})
+
+
+def pace_metrics(metrics: dict[str, float], config: Config, step: int, epoch: int) -> dict[str, float]:
+    seconds, trainer = metrics["timing_s/step"], config.trainer
+    devices = trainer.world_size + trainer.v1.is_separate * prod(config.rollout_layout)
+    return {
+        "perf/time_per_step": seconds,
+        "perf/throughput": metrics["perf/total_num_tokens"] / seconds / devices,
+        "training/global_step": step,
+        "training/epoch": epoch,
+    }
+
+
+def _spreads(series: dict[str, np.ndarray]) -> dict[str, float]:
+    kinds = ("mean", "max", "min")
+    return {f"{name}/{kind}": float(getattr(values, kind)()) for name, values in series.items() for kind in kinds}
 
 
 def validation_metrics(batch: Batch, n: int) -> dict[str, float]:
@@ -83,7 +85,7 @@ def validation_metrics(batch: Batch, n: int) -> dict[str, float]:
     sources = np.array([prompt.data_source for prompt in batch["prompt"]])
     for source in dict.fromkeys(sources.tolist()):
         part = batch.select("group", "score", "extras").take(np.flatnonzero(sources == source))
-        series, groups = numeric_extras(part) | {"reward": part["score"]}, rows_by_group(part)
+        series, groups = numeric_extras(part) | {"reward": part["score"]}, rows_by(part, "group")
         for name, values in series.items():
             section = "val-core" if name == ("acc" if "acc" in series else "reward") else "val-aux"
             by_prompt = [known for rows in groups if len(known := values[rows][~np.isnan(values[rows])])]

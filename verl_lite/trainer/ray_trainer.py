@@ -1,6 +1,5 @@
-"""The single controller: runs the training loop over a worker group, and builds a new group when one fails."""
+"""The single controller: runs the training loop over its workers, and starts them again when one fails."""
 
-import json
 import logging
 import os
 import socket
@@ -11,24 +10,27 @@ from pathlib import Path
 from verl_lite.config.loading import config_to_yaml
 from verl_lite.config.schema import Config
 from verl_lite.config.secrets import has_literal_secret
-from verl_lite.controller import RayWorkerGroup, cluster
+from verl_lite.controller import cluster
 from verl_lite.controller.watchdog.driver import DriverWatch
+from verl_lite.episodes.collector import Collector
+from verl_lite.episodes.requests import Requests
 from verl_lite.errors import ClusterError, Failure, RunFailedError, StoppedError, VerlLiteError, WorkerError
 from verl_lite.preflight import run_preflight
-from verl_lite.preflight.workers import check_loaded_models, check_visible_on_nodes, check_weight_sync
 from verl_lite.reward.pool import RewardPool
 from verl_lite.run import names
+from verl_lite.run.checkpoints import Checkpoints
 from verl_lite.run.files import checkpoints_in
 from verl_lite.run.manifest import Manifest
+from verl_lite.run.recorder import Recorder
+from verl_lite.run.resuming import changed_settings, report_changes
 from verl_lite.run.run_folder import RunFolder
-from verl_lite.trainer.checkpoints import Checkpoints
+from verl_lite.run.state import TrainState
+from verl_lite.run.stopping import StopRequest
+from verl_lite.trainer.deployment import Deployment
 from verl_lite.trainer.health import add_memory_advice
+from verl_lite.trainer.identity import checkpoint_contents
 from verl_lite.trainer.loop import TrainingLoop, is_finished
-from verl_lite.trainer.recorder import Recorder
-from verl_lite.trainer.resuming import changed_settings, report_changes
-from verl_lite.trainer.state import TrainState
-from verl_lite.trainer.stopping import StopRequest
-from verl_lite.workers.group import roles_of, start_workers
+from verl_lite.trainer.restarts import Restarts
 
 log = logging.getLogger("verl_lite")
 
@@ -38,9 +40,10 @@ class RayPPOTrainer:
 
     def __init__(self, config: Config) -> None:
         self._preflight = run_preflight(config)
-        self.config = self._preflight.config
+        self._context = self._preflight.context
+        self.config = self._context.config
         self._folder = RunFolder(self.config.trainer)
-        self._checkpoints = Checkpoints(self._preflight, self._folder)
+        self._checkpoints = Checkpoints(self.config, checkpoint_contents(self._context), self._folder)
         self._stop, self._watch = StopRequest(), DriverWatch(self.config.watchdog)
 
     def fit(self) -> dict[str, float]:
@@ -63,7 +66,7 @@ class RayPPOTrainer:
                 raise
 
     def _fit(self) -> dict[str, float]:
-        with Recorder(self._preflight, self._folder) as recorder:
+        with Recorder(self.config, self._context.inputs.tokenizer, self._context.total_steps, self._folder) as recorder:
             recorder.console.print(self._preflight.describe())
             self._train_with_restarts(recorder)
             self._folder.note("finish", "Finished")
@@ -71,25 +74,24 @@ class RayPPOTrainer:
             return recorder.last_metrics
 
     def _train_with_restarts(self, recorder: Recorder) -> None:
-        earlier: list[Failure] = []
+        restarts = self._restarts = Restarts(self.config.trainer.max_restarts, self._stop)
         while True:
             try:
                 return self._attempt(recorder)
             except ClusterError as error:
-                if not earlier:
+                if not restarts.earlier:
                     raise
                 log.warning(f"The restart failed: {error}")  # The first cause stays the last word.
-                raise WorkerError(earlier[-1]) from error
+                raise WorkerError(restarts.earlier[-1]) from error
             except WorkerError as error:
-                failure, allowed = error.failure, self.config.trainer.max_restarts
-                add_memory_advice(failure)
-                if any(_same_error(failure, other) for other in earlier):
+                if any(error.failure is one for one in restarts.earlier):  # There was no room for a new rollout.
+                    raise
+                add_memory_advice(failure := error.failure)
+                if restarts.repeats(failure):
                     failure.message += "\nThis is the second time at this step, so another restart would not help."
+                if not restarts.allows(failure):
                     raise
-                if len(earlier) == allowed or self._stop.signal_number:
-                    raise
-                earlier.append(failure)
-                log.warning(f"{failure}\nRestarting ({len(earlier)} of {allowed}).", extra={"event": "restart"})
+                restarts.note(failure, "Restarting")
                 if failure.kind == "node_lost":
                     cluster.forget_lost_ray()
 
@@ -122,10 +124,10 @@ class RayPPOTrainer:
         config, folder, trains = self.config, self._folder, not self.config.trainer.val_only
         path, manifest = self._checkpoints.find() or (None, None)
         folder.identify(path)
-        state = TrainState.start(config, len(self._preflight.inputs.train), manifest.state if manifest else None)
+        state = TrainState.start(config, len(self._context.inputs.train), manifest.state if manifest else None)
         if path and manifest and trains:
             self._note_changes(path, manifest, state)
-            if is_finished(self._preflight, state) and not state.validation_pending:
+            if is_finished(self._context, state) and not state.validation_pending:
                 if folder.ledger.owns(path):
                     folder.merge_metrics(state.step, manifest.metrics)
                 log.info(
@@ -136,12 +138,17 @@ class RayPPOTrainer:
         folder.clear_failure()
         recorder.loggers()
         pool = cleanup.enter_context(closing(RewardPool(config.reward, config.env_vars)))
-        workers = cleanup.enter_context(start_workers(config))
-        self._build_roles(workers)
+        deployment = Deployment(self._context, folder, self._restarts, cleanup)
+        if not (folder.path / names.CONFIG).exists():  # An earlier run's stays with its other files for now.
+            self._write_config()
+        deployment.load_models()
         if path:
-            self._checkpoints.load(workers, path)
+            self._checkpoints.load(deployment.models, path)
             log.info(f"Resumed from {path}.")
-        check_weight_sync(config, workers)
+        requests = Requests(self._context.plan.rollout.engines)
+        generation = deployment.start_generation(requests, state.step)
+        collector = Collector(self._context, state.prompts, deployment.models, requests, generation, pool)
+        cleanup.callback(collector.close)
         folder.rewind(path, state.step)  # Only now, so that a launch that cannot start leaves the earlier run in place.
         self._write_config()
         if trains:
@@ -153,7 +160,7 @@ class RayPPOTrainer:
         elif folder.path != folder.root:
             log.info(f"The results go to {folder.path}, apart from the training run's.")
         folder.note("resume" if path else "start", f"From step {state.step}")
-        return TrainingLoop(self._preflight, state, workers, pool, self._checkpoints, recorder, folder)
+        return TrainingLoop(self._context, state, deployment, collector, self._checkpoints, recorder)
 
     def _note_changes(self, checkpoint: Path, manifest: Manifest, state: TrainState) -> None:
         if changes := changed_settings(self.config, checkpoint, manifest):
@@ -164,23 +171,3 @@ class RayPPOTrainer:
 
     def _write_config(self) -> None:
         self._folder.write_config(config_to_yaml(self.config), private=has_literal_secret(self.config))
-
-    def _build_roles(self, workers: RayWorkerGroup) -> None:
-        roles = roles_of(self.config)
-        listing = [worker | {"roles": list(roles)} for worker in workers.describe_workers()]
-        self._folder.write(names.WORKERS, json.dumps(listing, indent=2))
-        if not (self._folder.path / names.CONFIG).exists():  # An earlier run's stays with its other files for now.
-            self._write_config()
-        if cluster.joins_a_cluster():
-            check_visible_on_nodes(self.config, workers)
-        for name, (factory, replicas) in roles.items():
-            workers.add_role(name, factory, replicas)
-        check_loaded_models(self.config, workers)
-
-
-def _same_error(one: Failure, other: Failure) -> bool:
-    def essence(failure: Failure) -> tuple[object, ...]:
-        exception = failure.message.partition(":")[0] if failure.kind == "raised" else None
-        return failure.kind, failure.step, failure.method, failure.signal, exception
-
-    return essence(one) == essence(other)

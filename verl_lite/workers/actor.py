@@ -1,6 +1,8 @@
 """The policy that is trained."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from safetensors.torch import save
@@ -10,6 +12,7 @@ from verl_lite.algorithms.kl import kl_estimate
 from verl_lite.algorithms.losses import PolicyInputs, TokenLoss
 from verl_lite.batch import Batch
 from verl_lite.checksums import checksum_of
+from verl_lite.config.plan import PassPlan, Plan
 from verl_lite.config.roles import ActorConfig
 from verl_lite.config.schema import Config
 from verl_lite.controller import Dispatch, register
@@ -25,11 +28,20 @@ from verl_lite.workers.role import TrainedRole, phase, row_sums
 PolicyLoss = Callable[[PolicyInputs, ActorConfig], TokenLoss]
 
 
+@dataclass(frozen=True)
+class UpdateOptions:
+    """Without old log-probs, the update's own serve. With `returns_log_probs`, it gives them and the entropy back."""
+
+    has_old_log_probs: bool
+    has_importance_weights: bool
+    returns_log_probs: bool
+
+
 class Actor(TrainedRole):
     """It is built first, so it also prepares the process."""
 
-    def __init__(self, config: Config, policy_loss: PolicyLoss) -> None:
-        super().__init__(config)
+    def __init__(self, config: Config, plan: Plan, policy_loss: PolicyLoss) -> None:
+        super().__init__(config, plan)
         model, self._settings = config.actor_rollout_ref.model, config.actor_rollout_ref.actor
         prepare_process(model)
         self._policy_loss = policy_loss
@@ -49,14 +61,17 @@ class Actor(TrainedRole):
     def compute_log_prob(self, batch: Batch) -> Batch:
         return self.engine.forward(batch, self.passes["log_prob"], temperature=self._temperature, entropy="value")
 
+    @register(Dispatch.DATA_PARALLEL, slow=True)
+    def score_trial(self, batch: Batch) -> Batch:
+        """The log-probs of the rollout's trial samples, which were drawn at a temperature of 1."""
+        return self.engine.forward(batch, PassPlan(max_rows=max(1, len(batch))))
+
     @phase
-    def update(self, batch: Batch, lr: float) -> Batch:
-        """With no `old_log_probs`, this pass stands in for that one, and returns its log-probs and entropy too."""
-        is_first_pass = "old_log_probs" not in batch
-        entropy = "gradient" if self._settings.entropy_coeff else "value" if is_first_pass else "none"
-        plan = self.passes["actor"]
+    def update(self, batch: Batch, lr: float, options: UpdateOptions) -> Batch:
+        entropy = "gradient" if self._settings.entropy_coeff else "value" if options.returns_log_probs else "none"
+        plan, loss = self.passes["actor"], partial(self._loss, options)
         result = self.engine.train_step(
-            batch, plan, self._loss, lr, is_first_pass, temperature=self._temperature, entropy=entropy
+            batch, plan, loss, lr, options.returns_log_probs, temperature=self._temperature, entropy=entropy
         )
         at_peak = self._flops.of_update(batch) / plan.sequence_parallel / self._peak_flops
         return Batch(result.columns, result.meta | {"seconds_at_peak": mean_over_ranks(at_peak)})
@@ -78,13 +93,15 @@ class Actor(TrainedRole):
             export_model(folder, description, self.config.actor_rollout_ref.model, merge_adapter=False)
         return {path: checksum_of(path) for path in description.iterdir() if path.is_file()}
 
-    def _loss(self, outputs: Tensors, columns: Tensors) -> tuple[Tensor, Tensors]:
+    def _loss(self, options: UpdateOptions, outputs: Tensors, columns: Tensors) -> tuple[Tensor, Tensors]:
         settings, log_probs, row = self._settings, outputs["log_probs"], columns["row"]
-        old_log_probs = columns.get("old_log_probs", log_probs.detach())
+        old_log_probs = columns["old_log_probs"] if options.has_old_log_probs else log_probs.detach()
         mask = columns["loss_mask"].to(log_probs.dtype)
-        inputs = PolicyInputs(log_probs, old_log_probs, columns["advantages"], mask, row, len(columns["group"]))
+        inputs = PolicyInputs(log_probs, old_log_probs, columns["advantages"], mask, row, len(columns["prefix"]))
         policy_terms, diagnostics = self._policy_loss(inputs, settings)
-        terms = {"pg_loss": policy_terms * columns.get("importance_weights", 1.0) * columns["policy_weight"][row]}
+        if options.has_importance_weights:
+            policy_terms = policy_terms * columns["importance_weights"]
+        terms = {"pg_loss": policy_terms * columns["policy_weight"][row]}
         total, weight = terms["pg_loss"], columns["loss_weight"][row]
         if settings.entropy_coeff:
             total = total - settings.entropy_coeff * outputs["entropy"] * weight

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from verl_lite.algorithms.losses import value_loss
 from verl_lite.batch import Batch
+from verl_lite.config.plan import Plan
 from verl_lite.config.schema import Config
 from verl_lite.engine.engine import Tensors
 from verl_lite.engine.heads import ValueHead
@@ -11,8 +12,8 @@ from verl_lite.workers.role import TrainedRole, phase, row_sums
 
 
 class Critic(TrainedRole):
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
+    def __init__(self, config: Config, plan: Plan) -> None:
+        super().__init__(config, plan)
         critic = config.critic
         self.engine = self.build_engine(
             head=ValueHead,

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 from verl_lite.batch import Batch
+from verl_lite.config.plan import Plan
 from verl_lite.config.schema import Config
 from verl_lite.controller import WorkerDict
 from verl_lite.engine.heads import ClassifierHead, PolicyHead
@@ -13,8 +14,8 @@ from verl_lite.workers.role import ModelRole, phase
 class Reference(ModelRole):
     """With LoRA, this is the actor with its adapter off."""
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
+    def __init__(self, config: Config, plan: Plan) -> None:
+        super().__init__(config, plan)
         model, settings = config.actor_rollout_ref.model, config.actor_rollout_ref.ref
         if model.uses_lora:
             self.engine = WorkerDict.current()["actor"].engine
@@ -35,8 +36,8 @@ class Reference(ModelRole):
 
 
 class RewardModel(ModelRole):
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
+    def __init__(self, config: Config, plan: Plan) -> None:
+        super().__init__(config, plan)
         settings = config.reward.reward_model
         self.engine = self.build_engine(head=ClassifierHead, source=settings.source, fsdp=settings.fsdp)
 

@@ -1,18 +1,17 @@
-"""Which roles a config needs, and the worker group that holds them."""
+"""Starts the worker groups, and builds the trainer's roles on one."""
 
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from verl_lite.config.plan import make_plan
+from verl_lite.config.plan import Plan
 from verl_lite.config.schema import Config
-from verl_lite.controller import RayWorkerGroup
+from verl_lite.controller import RayWorkerGroup, cluster
 from verl_lite.registry import policy_losses
 from verl_lite.workers.actor import Actor
 from verl_lite.workers.critic import Critic
 from verl_lite.workers.frozen import Reference, RewardModel
-from verl_lite.workers.rollout import Rollout
+from verl_lite.workers.role import ModelRole, TrainedRole
 
 # glibc would return each large tensor to the kernel and fault its pages in again, a quarter of a CPU step.
 # Huge pages make the faults that remain, and reading the weights, cheaper. Without its caches of small blocks, the
@@ -24,32 +23,63 @@ TUNED_MALLOC = {
 }
 
 
-def start_workers(config: Config) -> RayWorkerGroup:
-    """Processes with no roles yet. `config` must have been through the pre-flight, which settles its `auto` values."""
-    trainer = config.trainer
-    malloc = {name: os.environ.get(name, value) for name, value in TUNED_MALLOC.items()}
+def start_workers(config: Config, beside: RayWorkerGroup | None = None) -> RayWorkerGroup:
+    """The trainer's processes, with no roles yet, or the rollout's own `beside` them. No value may still be `auto`."""
+    trainer, (rollout_nodes, rollout_workers) = config.trainer, config.rollout_layout
+    env = {name: os.environ.get(name, value) for name, value in TUNED_MALLOC.items() if trainer.device == "cpu"}
+    if trainer.v1.is_separate:
+        cluster.connect(max(trainer.nnodes, rollout_nodes))
+        if not (cluster.joins_a_cluster() or os.environ.get("OMP_NUM_THREADS")):  # Both groups share these cores.
+            env["OMP_NUM_THREADS"] = str(max(1, cluster.usable_cpus() // (trainer.world_size + rollout_workers)))
     return RayWorkerGroup(
         {},
-        nodes=trainer.nnodes,
-        workers_per_node=trainer.world_size // trainer.nnodes,
+        nodes=rollout_nodes if beside else trainer.nnodes,
+        workers_per_node=rollout_workers if beside else trainer.world_size // trainer.nnodes,
         device=trainer.device,
         watchdog=config.watchdog,
-        env=(malloc if trainer.device == "cpu" else {}) | config.env_vars,
+        env=env | config.env_vars,
+        name="rollout" if beside else None,
+        beside=beside,
     )
 
 
-def roles_of(config: Config) -> dict[str, tuple[Callable[[], Any], int]]:
-    """Each role's factory and how many ranks share its rows, in the order in which they are built."""
-    passes = make_plan(config).passes
-    actor = partial(Actor, policy_loss=policy_losses[config.actor_rollout_ref.actor.policy_loss.loss_mode])
-    models: dict[str, Callable[[Config], Any]] = {
-        "actor": actor,
-        "ref": Reference,
-        "critic": Critic,
-        "reward_model": RewardModel,
+def model_roles(config: Config, plan: Plan) -> dict[str, Callable[[], ModelRole]]:
+    """The factory of each role that the run needs, in the order in which they are built."""
+    reinforces = config.algorithm.rollout_correction.reinforces
+    loss = "gpg" if reinforces else config.actor_rollout_ref.actor.policy_loss.loss_mode
+    roles: dict[str, Callable[[], ModelRole]] = {
+        "actor": partial(Actor, config, plan, policy_losses[loss]),
+        "ref": partial(Reference, config, plan),
+        "critic": partial(Critic, config, plan),
+        "reward_model": partial(RewardModel, config, plan),
     }
-    roles: dict[str, tuple[Callable[[], Any], int]] = {
-        name: (partial(role, config), passes[name].sequence_parallel) for name, role in models.items() if name in passes
-    }
-    # The rollout comes last, so that vLLM sees the memory that the others leave.
-    return roles | {"rollout": (partial(Rollout, config), config.actor_rollout_ref.rollout.tensor_model_parallel_size)}
+    return {name: factory for name, factory in roles.items() if name in plan.passes}
+
+
+class Models:
+    """The trainer's roles, each behind a handle with its own methods. Asking for one that is not in use is an error."""
+
+    def __init__(self, config: Config, plan: Plan, group: RayWorkerGroup) -> None:
+        self.group, self._has_critic = group, config.uses_critic
+        for name, factory in model_roles(config, plan).items():
+            group.add_role(name, factory, plan.passes[name].sequence_parallel)
+
+    @property
+    def actor(self) -> Actor:
+        return self.group.role("actor", Actor)
+
+    @property
+    def reference(self) -> Reference:
+        return self.group.role("ref", Reference)
+
+    @property
+    def critic(self) -> Critic:
+        return self.group.role("critic", Critic)
+
+    @property
+    def reward_model(self) -> RewardModel:
+        return self.group.role("reward_model", RewardModel)
+
+    @property
+    def trained(self) -> dict[str, TrainedRole]:
+        return {"actor": self.actor, "critic": self.critic} if self._has_critic else {"actor": self.actor}

@@ -4,22 +4,23 @@ import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
 from verl_lite.batch import Batch
-from verl_lite.config.plan import make_plan
+from verl_lite.config.plan import Plan
 from verl_lite.config.schema import Config
 from verl_lite.controller import Dispatch, register
 from verl_lite.engine import memory
 from verl_lite.engine.engine import Engine, EngineSpec
 from verl_lite.engine.sharding import largest_over_ranks
 
+Method = TypeVar("Method", bound=Callable[..., Batch])
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-def phase(method: Callable[..., Batch]) -> Callable[..., Batch]:
+def phase(method: Method) -> Method:
     """A data-parallel method whose result also carries the longest time and highest peak memory of any rank."""
 
     @register(Dispatch.DATA_PARALLEL)
@@ -31,12 +32,12 @@ def phase(method: Callable[..., Batch]) -> Callable[..., Batch]:
         usage = {"seconds": time.perf_counter() - start, "peak_memory_gb": memory.peak_gib(role.device)}
         return Batch(result.columns, result.meta | {name: largest_over_ranks(value) for name, value in usage.items()})
 
-    return measured
+    return cast(Method, measured)
 
 
 class Role:
-    def __init__(self, config: Config) -> None:
-        self.config, self.passes = config, make_plan(config).passes
+    def __init__(self, config: Config, plan: Plan) -> None:
+        self.config, self.plan, self.passes = config, plan, plan.passes
         self.device, self.dtype = torch.device(config.trainer.device), DTYPES[config.trainer.precision]
         self.use_triton = self.is_on(config.trainer.use_triton)
 

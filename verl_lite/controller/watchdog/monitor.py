@@ -23,7 +23,7 @@ from verl_lite.controller.watchdog.observations import (
     Snapshot,
 )
 from verl_lite.controller.watchdog.probe import NodeProbe, ProbeHandle
-from verl_lite.errors import RunFailedError, WorkerError, format_stacks
+from verl_lite.errors import Failure, RunFailedError, WorkerError, format_stacks
 
 log = logging.getLogger("verl_lite")
 POLL_S = 0.25
@@ -60,15 +60,22 @@ class _NodeState:
 
 
 class Monitor:
+    """A failure interrupts the main thread, unless it was created with `interrupts` off.
+
+    `describe` adds what only the group knows to a failure, and `on_failure` hears of it before anyone else does.
+    """
+
     def __init__(
         self,
         probes: list[ProbeHandle],
         config: WatchdogConfig,
-        current_step: Callable[[], int | None],
+        describe: Callable[[Failure], None],
         kill_workers: Callable[[], None],
         head_answers: Callable[[], bool],
+        interrupts: bool = True,
     ) -> None:
-        self._config, self._current_step, self._kill_workers = config, current_step, kill_workers
+        self._config, self._describe, self._kill_workers = config, describe, kill_workers
+        self.on_failure: Callable[[RunFailedError], None] = lambda _: None
         self._nodes = [_NodeState(probe) for probe in probes]
         self._hosts = {rank: probe.host for probe in probes for rank in probe.ranks}
         self._processes = dict.fromkeys(self._hosts, Process())
@@ -80,7 +87,7 @@ class Monitor:
         self._failing_since: float | None = None
         self._stopped_since: dict[int, float] = {}
         self._lock, self._wake, self._failed = threading.RLock(), threading.Event(), threading.Event()
-        self._interrupts = threading.current_thread() is threading.main_thread()
+        self._interrupts = interrupts and threading.current_thread() is threading.main_thread()
         self._outer_handler = signal.signal(INTERRUPT, self._on_interrupt) if self._interrupts else None
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
@@ -100,9 +107,7 @@ class Monitor:
 
     @contextmanager
     def watching(self, method: str, ranks: range, slow: bool) -> Iterator[Call]:
-        self.raise_if_failed()
-        if self._closed:
-            raise RuntimeError("This worker group is closed")
+        self.raise_if_ended()
         with self._lock:
             self._call, self._progress_at = Call(method, ranks, slow), self._now
         try:
@@ -134,11 +139,17 @@ class Monitor:
             self._reported = True
             raise self._error
 
+    def raise_if_ended(self) -> None:
+        self.raise_if_failed()
+        if self._closed:
+            raise RuntimeError("This worker group is closed")
+
     def fail(self, error: RunFailedError) -> None:
         with self._lock:
             if self.ended:
                 return
-            error.failure.step = self._current_step()
+            self._describe(error.failure)
+            self.on_failure(error)
             self._error = error
         self._failed.set()
         self._kill_workers()

@@ -1,17 +1,18 @@
-"""All that the driver must remember between steps. Sampling seeds and learning rates follow from the step."""
+"""All that the driver must remember between steps. Learning rates follow from the step."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from verl_lite.config.schema import Config
 from verl_lite.data.sampler import PromptSampler
+from verl_lite.run.prompt_queue import PromptQueue
 
 
 @dataclass
 class TrainState:
     """`step` counts finished steps. A step is saved before it is validated, so its validation may still be pending."""
 
-    sampler: PromptSampler
+    prompts: PromptQueue
     kl_coef: float
     step: int = 0
     best_step: int | None = None
@@ -22,9 +23,9 @@ class TrainState:
     @classmethod
     def start(cls, config: Config, rows: int, saved: dict[str, Any] | None = None) -> "TrainState":
         seed = config.trainer.seed if config.data.seed is None else config.data.seed
-        state = cls(PromptSampler(rows, config.data.shuffle, seed), config.algorithm.kl_ctrl.kl_coef)
+        state = cls(PromptQueue(PromptSampler(rows, config.data.shuffle, seed)), config.algorithm.kl_ctrl.kl_coef)
         if saved:
-            state.sampler.restore(saved["sampler"])
+            state.prompts.restore(saved)
             state.step, state.best_step, state.best_value = saved["step"], saved["best_step"], saved["best_value"]
             state.earlier_best_steps = saved.get("earlier_best_steps", [])
             validates = bool(config.data.val_files) and config.trainer.test_freq > 0
@@ -39,4 +40,4 @@ class TrainState:
         self.best_step = self.best_value = None
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"sampler": self.sampler.state()}
+        return {name: value for name, value in vars(self).items() if name != "prompts"} | self.prompts.state()

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from verl_lite.batch import Batch
-from verl_lite.batch.partition import rows_by_group
+from verl_lite.batch.partition import rows_by
+from verl_lite.config.schema import Config
 from verl_lite.errors import StoppedError
-from verl_lite.preflight import Preflight
 from verl_lite.run import names
 from verl_lite.run.run_folder import RunFolder
 from verl_lite.tracking.console import Console
@@ -16,10 +16,10 @@ SAMPLES_KEPT = {"train": 2, "val": 4}
 
 
 class Recorder:
-    def __init__(self, preflight: Preflight, folder: RunFolder) -> None:
-        self._trainer, self._tokenizer, self._folder = preflight.config.trainer, preflight.inputs.tokenizer, folder
-        self.console = Console(preflight.total_steps, "console" in self._trainer.logger)
-        self._config = preflight.config
+    def __init__(self, config: Config, tokenizer: Any, total_steps: int, folder: RunFolder) -> None:
+        self._trainer, self._tokenizer, self._folder = config.trainer, tokenizer, folder
+        self.console = Console(total_steps, "console" in self._trainer.logger)
+        self._config = config
         self._loggers: Loggers | None = None
         self.last_metrics: dict[str, float] = {}
 
@@ -42,7 +42,7 @@ class Recorder:
     def responses(self, step: int, batch: Batch, split: str) -> None:
         validates = split == "val"
         wanted = max(SAMPLES_KEPT[split], self._trainer.log_val_generations if validates else 0)
-        samples = [self._sample(batch, rows[0]) for rows in rows_by_group(batch)[:wanted]]
+        samples = [self._sample(batch, rows[0]) for rows in rows_by(batch, "group")[:wanted]]
         kept = samples[: SAMPLES_KEPT[split]]
         self._folder.append(names.SAMPLES, ({"step": step, "split": split} | sample for sample in kept))
         if validates:
@@ -72,4 +72,4 @@ class Recorder:
 
 
 def _prompts(batch: Batch) -> list[Any]:
-    return [batch["prompt"][rows[0]] for rows in rows_by_group(batch)[: SAMPLES_KEPT["val"]]]
+    return [batch["prompt"][rows[0]] for rows in rows_by(batch, "group")[: SAMPLES_KEPT["val"]]]

@@ -1,0 +1,34 @@
+"""DAPO's dynamic sampling: a group whose responses all score the same teaches nothing, so it is replaced."""
+
+import math
+
+from verl_lite.episodes.collate import score_of
+from verl_lite.episodes.trajectory import Group
+from verl_lite.errors import Failure, RewardError
+from verl_lite.preflight.context import RunContext
+
+FEWEST_TRIES = 10
+
+
+def varies(group: Group, metric: str) -> bool:
+    scores = [score for score in map(score_of, group.trajectories) if math.isfinite(score.value)]
+    if metric in ("reward", "seq_reward", "seq_final_reward", "score"):
+        return len({score.raw if metric == "score" else score.value for score in scores}) > 1
+    if any(metric not in score.extras for score in scores):
+        message = f"algorithm.filter_groups.metric={metric}, but the reward returns no such key."
+        raise RewardError(Failure("reward", message))
+    return len({score.extras[metric] for score in scores}) > 1
+
+
+def check_tries(context: RunContext, seen: int, kept: int) -> None:
+    """In this step the filter has `seen` so many groups. Those that were admitted ahead are no tries of its own."""
+    config, plan = context.config, context.plan
+    size, most = config.data.gen_batch_size or plan.prompts, config.algorithm.filter_groups.max_num_gen_batches
+    tries = most if most > 0 else max(len(context.inputs.train) // size, FEWEST_TRIES)
+    if kept < plan.prompts and seen >= tries * size + plan.rollout.prompts_ahead:
+        message = (
+            f"After {tries} tries, only {kept} of the {plan.prompts} groups that a step needs vary in "
+            f"{config.algorithm.filter_groups.metric!r}. The prompts are too easy or too hard, or the reward is "
+            "constant. Raise algorithm.filter_groups.max_num_gen_batches to try for longer."
+        )
+        raise RewardError(Failure("reward", message))

@@ -1,0 +1,91 @@
+"""Carries the episodes' requests to the rollout's engines, and their completions back."""
+
+import asyncio
+import itertools
+import threading
+import time
+from collections import Counter
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from verl_lite.batch import Batch
+from verl_lite.batch.partition import balance
+from verl_lite.controller.dispatch import gathered, scattered
+from verl_lite.rollout.interface import Completion, Request, Sampling
+from verl_lite.workers.rollout import Orders, Rollout
+
+
+@dataclass
+class Usage:
+    """The engines' work since `start`: the slowest one's time in each call, and the mean of all."""
+
+    start: float = field(default_factory=time.perf_counter)
+    longest_seconds: float = 0.0
+    mean_seconds: float = 0.0
+    peak_memory_gb: float = 0.0
+
+
+class Requests:
+    """Episodes await `generate` on their own thread. Whoever owns the rollout at the moment calls `advance`.
+
+    Requests that are made while `lock` is held reach the engines together.
+    """
+
+    def __init__(self, engines: int) -> None:
+        self.lock, self.usage = threading.Lock(), Usage()
+        self._engines, self._ids = engines, itertools.count()
+        self._open: dict[int, tuple[Request, Future[tuple[Completion, str]]]] = {}
+        self._engine_of: dict[int, int] = {}
+
+    @property
+    def unfinished(self) -> bool:
+        return bool(self._open)
+
+    async def generate(self, tokens: np.ndarray, sampling: Sampling, seed: int) -> tuple[Completion, str]:
+        """Cancelling this aborts the request."""
+        request, answer = Request(next(self._ids), tokens, sampling, seed), Future[tuple[Completion, str]]()
+        self._open[request.id] = request, answer
+        return await asyncio.wrap_future(answer)
+
+    def advance(self, rollout: Rollout, seconds: float) -> None:
+        """Let the engines decode for about this long, or until they have nothing left."""
+        results = gathered(rollout.generate(scattered(self._orders()), seconds))
+        busy, usage = [result.meta["seconds"] for result in results], self.usage
+        usage.longest_seconds += max(busy)
+        usage.mean_seconds += sum(busy) / len(busy)
+        usage.peak_memory_gb = max(usage.peak_memory_gb, *(result.meta["peak_memory_gb"] for result in results))
+        for result in results:
+            names = ("response_ids", "log_probs", "versions", "finish_reason", "output")
+            for id, *fields, text in zip(result["request"].tolist(), *(result[name] for name in names), strict=True):
+                del self._engine_of[id]
+                if (answer := self._open.pop(id)[1]).set_running_or_notify_cancel():
+                    answer.set_result((Completion(id, *fields), text))
+
+    def start_again(self) -> None:
+        """The engines were lost, so every open request goes to their successors from its beginning."""
+        self._engine_of.clear()
+
+    def take_usage(self) -> Usage:
+        usage, self.usage = self.usage, Usage()
+        return usage
+
+    def _orders(self) -> list[Orders]:
+        orders, new = [Orders([], []) for _ in range(self._engines)], []
+        with self.lock:
+            still_open = self._open.copy()
+        for id, (request, answer) in still_open.items():
+            if answer.cancelled():
+                del self._open[id]
+                with suppress(KeyError):
+                    orders[self._engine_of.pop(id)].aborted.append(id)
+            elif id not in self._engine_of:
+                new.append(request)
+        backlog, prefixes = Counter(self._engine_of.values()), dict[bytes, int]()
+        shared = Batch({"prefix": np.array([prefixes.setdefault(one.prompt.tobytes(), len(prefixes)) for one in new])})
+        for engine, rows in enumerate(balance(shared, self._engines, [backlog[one] for one in range(self._engines)])):
+            orders[engine].added.extend(new[row] for row in rows)
+            self._engine_of |= {new[row].id: engine for row in rows}
+        return orders

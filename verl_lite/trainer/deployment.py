@@ -1,0 +1,110 @@
+"""The workers of one attempt at a run: starts them, builds and checks their roles, and replaces a lost rollout."""
+
+import json
+import logging
+from contextlib import ExitStack
+from functools import partial
+
+from verl_lite.controller import RayWorkerGroup, cluster
+from verl_lite.episodes.generation import ColocatedGeneration, Generation, SeparateGeneration
+from verl_lite.episodes.requests import Requests
+from verl_lite.errors import ClusterError, Failure, RunFailedError, WorkerError
+from verl_lite.preflight.context import RunContext
+from verl_lite.preflight.workers import check_loaded_models, check_rollout, check_visible_on_nodes
+from verl_lite.run import names
+from verl_lite.run.run_folder import RunFolder
+from verl_lite.trainer.health import add_memory_advice
+from verl_lite.trainer.restarts import Restarts
+from verl_lite.workers.group import Models, model_roles, start_workers
+from verl_lite.workers.rollout_workers import ColocatedRollout, RolloutWorkers, SeparateRollout
+from verl_lite.workers.sync import WeightSender
+
+log = logging.getLogger("verl_lite")
+
+
+class Deployment:
+    """The constructor starts the processes, which end with `cleanup`. No model loads until all have their place."""
+
+    def __init__(self, context: RunContext, folder: RunFolder, restarts: Restarts, cleanup: ExitStack) -> None:
+        self._context, self._config, self._folder, self._restarts = context, context.config, folder, restarts
+        self._trainers = cleanup.enter_context(start_workers(self._config))
+        self._trainers.name = "trainer" if context.plan.rollout.is_separate else None
+        self._trainer_hosts = {worker["host"] for worker in self._trainers.describe_workers()}
+        self._rollout_cleanup = cleanup.enter_context(ExitStack())
+        self._rollout_group = self._start_rollout_workers() if context.plan.rollout.is_separate else None
+        self._list_workers()
+
+    def load_models(self) -> None:
+        if cluster.joins_a_cluster():
+            for group in filter(None, [self._trainers, self._rollout_group]):
+                check_visible_on_nodes(self._config, group)
+        self.models = Models(self._config, self._context.plan, self._trainers)
+        check_loaded_models(self._context, self._trainers)
+        if self._rollout_group:
+            self._trainers.add_role("weight_sender", partial(WeightSender, self._config, self._context.plan))
+
+    def start_generation(self, requests: Requests, version: int) -> Generation:
+        """This comes last, so that vLLM sees the memory that the other roles leave, and gets a checkpoint's weights."""
+        plan, rollout = self._context.plan.rollout, self._start_rollout(version)
+        if plan.is_separate:
+            return SeparateGeneration(plan, rollout, requests, version, self._replace_rollout)
+        rollout.role.sleep()
+        return ColocatedGeneration(plan, rollout, requests)
+
+    def at_step(self, step: int) -> None:
+        self._folder.step = step
+        for group in filter(None, [self._trainers, self._rollout_group]):
+            group.step = step
+
+    def _start_rollout_workers(self) -> RayWorkerGroup:
+        group = self._rollout_cleanup.enter_context(start_workers(self._config, beside=self._trainers))
+        group.step = self._trainers.step
+        group.on_failure(self._pass_on)
+        return group
+
+    def _start_rollout(self, version: int) -> RolloutWorkers:
+        config, plan = self._config, self._context.plan
+        rollout: RolloutWorkers
+        if self._rollout_group:
+            rollout = SeparateRollout(config, plan, self._rollout_group, self._trainers)
+        else:
+            rollout = ColocatedRollout(config, plan, self._trainers)
+        rollout.start(not self.models.actor.describe()["why_not_packed"], version)
+        check_rollout(config, rollout.role, self.models.actor)
+        return rollout
+
+    def _pass_on(self, error: RunFailedError) -> None:
+        """A rollout that will not be replaced ends the run now, even in the middle of an update."""
+        if not self._can_replace(error.failure):
+            self._trainers.fail(error)
+
+    def _can_replace(self, failure: Failure) -> bool:
+        takes_the_trainer = failure.kind == "node_lost" and failure.host in (None, *self._trainer_hosts)
+        return self._restarts.allows(failure) and not (takes_the_trainer or self._trainers.closed)
+
+    def _replace_rollout(self, error: WorkerError, version: int) -> RolloutWorkers:
+        while self._can_replace(error.failure):
+            add_memory_advice(error.failure)
+            self._restarts.note(error.failure, "Replacing the rollout's workers")
+            self._rollout_cleanup.close()
+            try:
+                self._rollout_group = self._start_rollout_workers()
+                self._list_workers()
+                return self._start_rollout(version)
+            except ClusterError as shortage:
+                log.warning(f"The rollout could not be replaced: {shortage}")  # The first cause stays the last word.
+                break
+            except WorkerError as later:
+                if later.failure.group != "rollout":
+                    raise
+                error = later
+        raise error
+
+    def _list_workers(self) -> None:
+        roles, trainers = list(model_roles(self._config, self._context.plan)), self._trainers.describe_workers()
+        listing = [worker | {"roles": [*roles, "rollout"]} for worker in trainers]
+        if self._rollout_group:
+            rollouts = self._rollout_group.describe_workers()
+            listing = [worker | {"group": "trainer", "roles": roles} for worker in trainers]
+            listing += [worker | {"group": "rollout", "roles": ["rollout"]} for worker in rollouts]
+        self._folder.write(names.WORKERS, json.dumps(listing, indent=2))
