@@ -143,13 +143,13 @@ def saves(folder, count=20):
 
 
 def kill_during_a_save(tiny, run, kills_the_driver):
-    draft, log, steps = run.folder / ".unfinished", tiny.folder / "log", len(run.metrics)
+    log, steps = tiny.folder / "log", len(run.metrics)
     settings = [*ON_TWO_WORKERS, "trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=1"]
     with launched(tiny.overrides(run.folder, *settings), log) as process:
         wait_until(lambda: len(run.metrics) > steps + 2, explain=log.read_text)
         everything, victim = process_tree(process.pid), process.pid if kills_the_driver else random.choice(run.pids)
         time.sleep(random.uniform(0, 0.3))
-        while not draft.exists():
+        while not any(run.folder.glob(".unfinished*")):
             time.sleep(random.uniform(0, 0.3))
         os.kill(victim, signal.SIGKILL)
         process.wait(60)

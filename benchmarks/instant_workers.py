@@ -2,16 +2,19 @@
 
 import time
 from concurrent.futures import Future
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
-from verl_lite.trainer.experience import Experience
 
 from tests.runs import ROLLOUT
 from verl_lite import load_config
 from verl_lite.batch import Batch, Ragged
+from verl_lite.config.plan import make_plan
 from verl_lite.controller.dispatch import Dispatch, scatter
-from verl_lite.data.sampler import PromptSampler
+from verl_lite.episodes.collector import Collector
+from verl_lite.episodes.generation import ColocatedGeneration
+from verl_lite.episodes.requests import Requests
 from verl_lite.reward.pool import RewardResult
 from verl_lite.run.state import TrainState
 from verl_lite.trainer.step import train_step
@@ -28,24 +31,22 @@ class InstantWorkers:
         self.ranks, self.length, self.seconds = ranks, length, 0.0
         self._random = np.random.default_rng(0)
 
-    def __getitem__(self, role):
+    def __getattr__(self, handle):
+        """It stands for its group and for each role."""
         return self
 
-    def update_weights(self, _version=0):
-        pass
+    def __call__(self, *_):
+        """Methods such as `sleep` have nothing to do."""
 
-    sleep = update_weights
-
-    def watch(self, future):
-        return future.result
-
-    def generate(self, batch, _sampling):
-        def answer(part):
-            ids = Ragged.from_lengths(np.ones(len(part) * self.length, np.int32), [self.length] * len(part))
-            texts = np.full(len(part), "", object)
-            return {"response_ids": ids, "rollout_log_probs": self._noise(ids), "output": texts, "finish_reason": texts}
-
-        return self._dispatch(batch, answer)
+    def generate(self, orders, _seconds):
+        start, answers = time.perf_counter(), []
+        for requests in (one.added for one in orders):
+            ids = Ragged.from_lengths(np.ones(len(requests) * self.length, np.int32), [self.length] * len(requests))
+            columns = {"request": np.array([one.id for one in requests]), "log_probs": self._noise(ids)}
+            columns |= dict.fromkeys(("output", "finish_reason"), np.full(len(requests), "", object))
+            answers.append(Batch(columns | {"response_ids": ids, "versions": ids}, META))
+        self.seconds += time.perf_counter() - start
+        return answers
 
     def compute_log_prob(self, batch):
         return self._dispatch(
@@ -55,7 +56,7 @@ class InstantWorkers:
     def compute_values(self, batch):
         return self._dispatch(batch, lambda part: {"values": self._noise(part["response_ids"])})
 
-    def update(self, batch, _lr):
+    def update(self, batch, *_):
         return self._dispatch(batch, lambda part: {"pg_loss": np.zeros(len(part), np.float32)})
 
     def _noise(self, like):
@@ -85,10 +86,13 @@ def time_steps(settings, responses, length, ranks):
         ids=np.ones(PROMPT_TOKENS, np.int32), data_source="", ground_truth="", extra_info={}, origin=""
     )
     inputs = SimpleNamespace(train=[prompt] * prompts, stop_tokens=(0,), runs_reward_function=True, reward_model=None)
-    workers, state = InstantWorkers(ranks, length), TrainState(PromptSampler(prompts, True, 0), 0.001)
-    experience, updater = Experience(config, inputs, workers, InstantRewards()), Updater(config, workers, 2)
-    seconds = []
-    for _ in range(6):
-        workers.seconds = 0.0
-        seconds.append(train_step(config, state, workers, experience, updater)[1]["timing_s/step"] - workers.seconds)
+    plan, workers, state = make_plan(config), InstantWorkers(ranks, length), TrainState.start(config, prompts)
+    context = SimpleNamespace(config=config, plan=plan, inputs=inputs, total_steps=6, vocabulary_size=2)
+    requests, updater, seconds = Requests(ranks), Updater(context, workers), []
+    generation = ColocatedGeneration(plan.rollout, workers, requests)
+    with closing(Collector(context, state.prompts, workers, requests, generation, InstantRewards())) as collector:
+        for _ in range(6):
+            workers.seconds = 0.0
+            metrics = train_step(context, state, workers, collector, updater)[1]
+            seconds.append(metrics["timing_s/step"] - workers.seconds)
     return seconds[1:]

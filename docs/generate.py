@@ -74,6 +74,7 @@ Change `verl.trainer.main_ppo` to `verl_lite.main_ppo`. Key names from verl 0.1 
   reward: for that, add `actor_rollout_ref.actor.entropy_coeff=0.001 algorithm.use_kl_in_reward=true`.
 - `trainer.device`, `trainer.n_gpus_per_node` and `rollout.name` default to what the machine has, the tensor-parallel
   size to 1, the logger to the console, and the critic's model to the actor's.
+- In [asynchronous training](async.md), stale samples are corrected for by default, and slow groups are waited for.
 - No micro-batch size is needed, and the [rule for a global one](batch-sizes.md#rules) is slightly stricter.
 - Trained weights stay in fp32 even with `model_dtype=bf16`, so such a launch needs more memory than in verl.
 - `data.truncation`, `actor.grad_clip` and the old `custom_reward_function.*` and `reward_model.*` keys take effect.

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.runs import ahead
 from verl_lite.cli.main import main
 from verl_lite.cli.submit import PYTHON_LINE
 from verl_lite.resources import shipped_folder
@@ -171,3 +172,11 @@ def test_a_secret_that_would_not_reach_the_job_is_pointed_out(sbatch, capsys):
     assert f"export VERL_LITE_SECRET_1={KWARGS}=..." in warnings and "abc" not in script + warnings
     assert main(["submit", "--config-only", "--sbatch=--export=NONE", LITERAL]) == 2
     assert "Add ALL to --export" in capsys.readouterr().err and not (sbatch / "script").exists()
+
+
+@pytest.mark.parametrize(("asked", "nodes", "gpus"), [([], 3, 6), (["--sbatch=--nodes=2"], 2, 8)])
+def test_a_separate_rollout_gets_nodes_of_its_own_or_shares_the_trainers(asked, nodes, gpus, dry_run):
+    layout = ["trainer.device=cuda", "trainer.nnodes=2", "trainer.n_gpus_per_node=2", *ahead("separate_async", 1, 6)]
+    script = dry_run(*layout, *asked)
+    assert {f"--nodes={nodes}", f"--gpus-per-node={gpus}"} <= set(directives(script))
+    assert handed_on(script)[-1] == "trainer.nnodes=2"

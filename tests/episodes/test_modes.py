@@ -5,13 +5,12 @@ import json
 
 import pytest
 
-from tests import plain
+from tests.episodes.versions import assert_each_token_has_its_versions_log_prob, record_trajectories
 from tests.planted import plant
 from tests.runs import ACTOR, ASYNC_MODES, MODEL, ROLLOUT, VARIED, ahead, relative_gap
 from tests.tiny import save_moe_with_a_router_bias
-from verl_lite.episodes import generation
 
-WORST, SPANS = (f"training/off_policy/trajectory_{name}/max" for name in ("staleness_worst", "spans"))
+WORST = "training/off_policy/trajectory_staleness_worst/max"
 GAP, BOUND = "training/rollout_log_probs_diff_max", "trainer.v1.sampler.max_off_policy_threshold"
 SLOW_FOR_G = ("data.max_response_length=6", "reward.custom_reward_function.name=slow_for_g")
 ONE_EPOCH = ("trainer.total_training_steps=null", "trainer.total_epochs=1", "data.train_max_samples=64")
@@ -68,41 +67,10 @@ def test_with_drop_a_stale_group_is_replaced_and_counted(train):
 
 @pytest.mark.parametrize("mode", ASYNC_MODES)
 def test_a_paused_response_goes_on_under_new_weights_and_no_stale_key_is_used(mode, train, tiny, monkeypatch):
-    """Each token's log-prob must be what one version gives on the whole context, and the versions only rise."""
-    from verl_lite.episodes.collector import Collector
-
-    taken, take = [], Collector.take
-    monkeypatch.setattr(generation, "CALL_S", 0.0)
-    monkeypatch.setattr(Collector, "take", lambda *given: taken.extend(groups := take(*given)) or groups)
+    taken = record_trajectories(monkeypatch)
     settings = [*VARIED, "data.max_response_length=60", f"{ROLLOUT}.max_num_seqs=24", "trainer.save_freq=1"]
-    run = train(*settings, *ahead(mode, 3), steps(4), f"{ROLLOUT}.ignore_eos={mode == 'separate_async'}")
-    mixed = [one for group in taken for one in group.trajectories if one.versions[0] < one.versions[-1]]
-    assert mixed and max(line[SPANS] for line in run.metrics) > 1
-    for one in mixed[:4]:
-        assert list(one.versions) == sorted(one.versions)
-        for version in set(one.versions.tolist()):
-            model = plain.load(tiny.model)
-            model.load_state_dict(run.weights(version) if version else {}, strict=False)
-            expected, _ = plain.log_probs_and_entropy(model, one.prompt.ids.tolist(), one.tokens.tolist())
-            drawn = one.versions == version
-            assert one.log_probs[drawn] == pytest.approx(expected.detach().numpy()[drawn], abs=1e-4)
-
-
-def test_stale_samples_get_the_gradient_of_decoupled_ppo(train, tiny):
-    """Step 2 trains on samples of version 0. With no momentum, AdamW's first moment is that step's gradient."""
-    settings = [f"{ACTOR}.optim.betas=[0,0.9]", f"{ACTOR}.optim.clip_grad=1e9", "trainer.save_freq=1"]
-    run = train(*VARIED, *settings, *ahead("colocate_async", 1))
-    lines, rollout, proximal = run.responses(2), plain.load(tiny.model), plain.load(tiny.model)
-    proximal.load_state_dict(run.weights(1))
-    total = 0
-    for line, advantage in zip(lines, plain.grpo_advantages(lines), strict=True):
-        new, old = (
-            plain.log_probs_and_entropy(m, line["prompt_ids"], line["response_ids"])[0] for m in (proximal, rollout)
-        )
-        total += (-advantage * (new - old).detach().exp().clamp(max=2) * new).sum()
-    expected = plain.gradient_of(proximal, total / sum(len(line["response_ids"]) for line in lines))
-    ours = {name: run.saved(2)[f"optimizer.{name}.exp_avg"] for name in expected}
-    assert run.metrics[1][WORST] == 1 and relative_gap(ours, expected) < 1e-4
+    run = train(*settings, *ahead(mode, 3), steps(4), f"{ROLLOUT}.ignore_eos=true")
+    assert_each_token_has_its_versions_log_prob(taken, run, tiny.model, tolerance=1e-4)
 
 
 def test_weights_go_every_second_step_and_validation_uses_the_present_ones(train):

@@ -17,7 +17,7 @@ def two_gpus():
     start_ray, spawn, properties = ray.init, RayWorkerGroup._spawn, torch.cuda.get_device_properties
 
     def spawn_as_another_host(group, rank, node, probe, device, env):
-        sockets = {"NCCL_HOSTID": f"rank-{rank}", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
+        sockets = {"NCCL_HOSTID": f"{group.name}-{rank}", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
         return spawn(group, rank, node, probe, device, {**env, **sockets})
 
     with pytest.MonkeyPatch.context() as patch:

@@ -10,7 +10,7 @@ from tests import plain
 from tests.controller.faulty import Faulty
 from tests.kernels.devices import CUDA, ON_A_GPU
 from tests.rollout.engines import assert_as_expected, groups, rollout_on
-from tests.runs import ACTOR, MODEL, ROLLOUT, VARIED, relative_gap
+from tests.runs import ACTOR, MODEL, ROLLOUT, VARIED, ahead, relative_gap
 from tests.tiny import save_model
 from verl_lite import WorkerError
 from verl_lite.controller import RayWorkerGroup, WatchdogConfig, register
@@ -114,6 +114,12 @@ def test_a_short_run_on_every_fast_path_learns_and_resumes(train_on_gpu, tmp_pat
     print(f"Median step on {torch.cuda.get_device_name()}: {seconds * 1000:.0f} ms")
     assert run.metrics[-1]["val-core/copy/acc/mean@1"] >= 0.9
     assert 0 < run.metrics[-1]["perf/mfu/actor"] < 1
+
+
+def test_weights_reach_a_separate_rollout_over_nccl(train_on_gpu):
+    buckets = f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=0.1"
+    run = train_on_gpu(*VARIED, *UNCOMPILED, *ahead("separate_async", 0), buckets, "trainer.total_training_steps=4")
+    assert max(line["training/rollout_log_probs_diff_mean"] for line in run.metrics) < 0.05
 
 
 def test_a_step_that_waits_for_the_device_is_not_captured(tmp_path, caplog):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.engine.test_architectures import PACKED, engine_for, requests
-from tests.runs import ACTOR, MODEL, ROLLOUT
+from tests.runs import ACTOR, MODEL, ROLLOUT, ahead
 from tests.tiny import save_model
-from verl_lite import load_config
+from verl_lite import ClusterError, load_config
 from verl_lite.config.keys import is_set
 from verl_lite.config.loading import config_to_yaml
 from verl_lite.config.plan import PassPlan
@@ -132,3 +132,18 @@ def test_the_estimate_covers_what_a_layer_keeps(model_type, tmp_path):
     batch = batch.with_columns(response_ids=batch["prompt_ids"])
     (one, _), (two, config) = kept_bytes(1), kept_bytes(2)
     assert 0.5 < (two - one) / activation_bytes(config, 2) <= 1
+
+
+@pytest.mark.parametrize(
+    ("trainer", "rollout", "split"), [("null", "null", (4, 4)), ("null", 6, (2, 6)), (2, "null", (2, 2))]
+)
+def test_a_separate_rollout_shares_one_machines_gpus_with_the_trainer(on_gpus, trainer, rollout, split):
+    config = on_gpus(
+        "0.5B", 8, 80, f"trainer.n_gpus_per_node={trainer}", *ahead("separate_async", 1, rollout)
+    ).context.config
+    assert (config.trainer.n_gpus_per_node, config.rollout_layout[1]) == split
+
+
+def test_two_groups_that_need_more_gpus_than_there_are_are_refused(on_gpus):
+    with pytest.raises(ClusterError, match=r"needs 10 GPUs .* only 8"):
+        on_gpus("0.5B", 8, 80, "trainer.n_gpus_per_node=8", *ahead("separate_async", 1, 2))

@@ -292,6 +292,12 @@ def compute_score():
 """
 
 
+def test_a_submit_does_not_wait_for_an_earlier_one_that_awaits(make_pool):
+    pool = make_pool("async def compute_score(solution_str): return await asyncio.sleep(float(solution_str)) or 1")
+    slow, cancelled = pool.submit(requests(["600"])), pool.submit(requests(["0.5"]))
+    assert cancelled.cancel() and scores(pool, ["0", "1"]) == [1, 1] and not slow.done()
+
+
 def test_close_kills_a_call_in_flight_and_its_children(make_pool, tmp_path):
     pool = make_pool(HOLDS_THE_GIL)
     future = pool.submit(requests("a"))

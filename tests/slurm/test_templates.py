@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.runs import ENDLESS, ROOT, wait_until
+from tests.runs import ENDLESS, ROLLOUT, ROOT, VARIED, Run, wait_until
 from tests.slurm.sandbox import Sandbox, require, steps_done
 from tests.slurm.slurm_cluster import Job, start_slurm
 
@@ -25,6 +25,10 @@ seen = {name: os.environ.get(name) for name in ("HOME", "SLURMD_NODENAME")}
 allocation = [os.environ.get(f"SLURM_{name}_ON_NODE") for name in ("CPUS", "GPUS")]
 pathlib.Path(__file__).with_name(f"allocation-{os.environ['RANK']}.json").write_text(json.dumps(allocation))
 pathlib.Path(__file__).with_name(f"seen-{os.environ['RANK']}.json").write_text(json.dumps(seen))
+"""
+NODE_WITNESS = """
+import os, pathlib
+pathlib.Path(__file__).with_name(f"node-of-{os.getpid()}").write_text(os.environ["SLURMD_NODENAME"])
 """
 WITH_WITNESS = "actor_rollout_ref.model.external_lib=witness"
 # Holds the first step until the test has signalled, however fast the machine is.
@@ -96,6 +100,25 @@ def test_a_submitted_job_trains_on_both_nodes_and_resumes_after_the_warning(slur
     assert saved_config(run)["trainer"]["project_name"] == ODD_NAME
     for rank, node in enumerate(["node1", "node2"]):
         assert seen_by(slurm, rank) == {"HOME": str(slurm.home), "SLURMD_NODENAME": node}
+
+
+def test_a_separate_rollout_runs_on_the_other_node_and_is_replaced_there(slurm, tiny, tmp_path):
+    """The recipe's own preset, scaled down."""
+    (slurm.folder / "nodes.py").write_text(NODE_WITNESS)
+    smaller = [f"{ROLLOUT}.name=hf", "trainer.n_gpus_per_node=1", "actor_rollout_ref.model.external_lib=nodes"]
+    overrides = tiny.overrides(tmp_path, *VARIED, ENDLESS, *smaller)
+    options = ["--config-only", "--cpus-per-task=1", "--config-name=gsm8k_separate_async"]
+    job, run = Job.queued_by(slurm, "python", "-m", "verl_lite", "submit", *options, *overrides), Run(tmp_path)
+    job.wait_until(lambda: len(run.metrics) > 3)
+    trainer, rollout = run.pids
+    os.kill(rollout, signal.SIGKILL)
+    job.wait_until(lambda: run.events("restart"))
+    steps = len(run.metrics)
+    job.wait_until(lambda: len(run.metrics) > steps + 3)
+
+    nodes = [(slurm.folder / f"node-of-{pid}").read_text() for pid in (trainer, rollout, run.pids[1])]
+    assert run.pids[0] == trainer and nodes[0] != nodes[1] == nodes[2]
+    assert 0 < max(line["training/off_policy/trajectory_staleness_worst/max"] for line in run.metrics) < 8
 
 
 def test_a_killed_worker_fails_the_job_and_the_report_ends_its_log(slurm, tiny, tmp_path):

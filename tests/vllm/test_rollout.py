@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from tests.runs import ACTOR, MODEL, ROLLOUT, VARIED, Run
+from tests.episodes.versions import assert_each_token_has_its_versions_log_prob, record_trajectories
+from tests.runs import ACTOR, MODEL, ROLLOUT, VARIED, Run, ahead
 from tests.tiny import EOS, save_model, save_moe_with_a_router_bias, save_rows
 from verl_lite import ModelError, WorkerError
 from verl_lite.cli.main import main
@@ -42,6 +43,15 @@ def test_rollout_and_trainer_agree_after_each_update(workers, tensor_parallel, t
     responses = [tuple(line["response_ids"]) for line in run.responses()]
     assert len(set(responses)) > 8
     assert all(EOS not in response[:-1] and (response[-1] == EOS or len(response) == 6) for response in responses)
+
+
+@pytest.mark.parametrize(("mode", "tensor_parallel"), [("colocate_async", 1), ("separate_async", 2)])
+def test_paused_responses_go_on_under_new_weights(mode, tensor_parallel, train_on_vllm, tiny, monkeypatch):
+    taken = record_trajectories(monkeypatch)
+    settings = [*ahead(mode, 3, tensor_parallel), f"{ROLLOUT}.tensor_model_parallel_size={tensor_parallel}"]
+    settings += ["data.max_response_length=40", f"{ROLLOUT}.max_num_seqs=12", "trainer.save_freq=1"]
+    run = train_on_vllm(*settings, f"{ROLLOUT}.ignore_eos=true", "trainer.test_freq=4", "data.val_max_samples=3")
+    assert_each_token_has_its_versions_log_prob(taken, run, tiny.model, tolerance=1e-3)
 
 
 def saving(*args, **kwargs):

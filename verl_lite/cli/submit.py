@@ -11,7 +11,7 @@ from itertools import filterfalse
 
 from verl_lite.cli.common import add_config_arguments, config_from
 from verl_lite.config.plan import ceil_div
-from verl_lite.config.schema import Config, TrainerConfig
+from verl_lite.config.schema import Config
 from verl_lite.config.secrets import masked_line, shareable
 from verl_lite.config.sources import holds_secret
 from verl_lite.errors import ClusterError, ConfigError
@@ -21,6 +21,7 @@ from verl_lite.resources import shipped_folder
 log = logging.getLogger("verl_lite")
 SBATCH_OPTIONS = ("time", "partition", "account", "qos", "cpus-per-task", "mem", "job-name", "output")
 CPUS_A_GPU, GIB_A_GPU = 8, 48
+NODES_OPTION = re.compile(r"^(--nodes\b=?|-N ?)")
 PYTHON_LINE = "python=${VERL_LITE_PYTHON:-python}"
 
 
@@ -37,16 +38,19 @@ def add_submit_arguments(parser: argparse.ArgumentParser) -> None:
 
 def submit(arguments: argparse.Namespace) -> None:
     config = config_from(arguments)
-    options = _sbatch_options(arguments, config)
+    nodes = _job_nodes(arguments.sbatch, config)
+    options = _sbatch_options(arguments, config, nodes)
     if not arguments.config_only:
         from verl_lite.preflight import check_inputs
         from verl_lite.preflight.settle import settle_paths
 
         check_inputs(settle_paths(config))  # A login node says nothing about the job's hardware.
     words, variables = _trainer_arguments(arguments)
+    if config.trainer.v1.is_separate:  # The template would give the trainer every node of the job.
+        words.append(f"trainer.nnodes={config.trainer.nnodes}")
     # Slurm keeps the script, and users save what --dry-run prints. The options and the environment go to sbatch alone.
     public = [_job_name(shareable(config)["trainer"]["experiment_name"]), *filter(_is_public, options)]
-    script = _fill_template(config, public, words)
+    script = _fill_template(nodes, public, words)
     if arguments.dry_run:
         for name, override in variables.items():
             log.warning(f"The script leaves a secret out. Before sbatch, export {name}={_without_value(override)}")
@@ -70,35 +74,49 @@ def _without_value(override: str) -> str:
     return f"{override.partition('=')[0]}=..."
 
 
-def _sbatch_options(arguments: argparse.Namespace, config: Config) -> list[str]:
+def _job_nodes(options: list[str], config: Config) -> int:
+    """A separate rollout gets nodes of its own, unless the user asks for fewer, which the two groups then share."""
+    groups = config.trainer.nnodes, config.actor_rollout_ref.rollout.nnodes
+    nodes = sum(groups)
+    for option in filter(NODES_OPTION.match, options):
+        if not config.trainer.v1.is_separate:
+            raise ConfigError(f"{option}: set trainer.nnodes instead, so that the batch sizes are checked against it.")
+        count = NODES_OPTION.sub("", option)
+        if not (count.isdecimal() and max(groups) <= (nodes := int(count)) <= sum(groups)):
+            raise ConfigError(f"{option}: the trainer and the rollout need from {max(groups)} to {sum(groups)} nodes.")
+    return nodes
+
+
+def _sbatch_options(arguments: argparse.Namespace, config: Config, nodes: int) -> list[str]:
     """What the config implies, and then the user's own, since the last one wins."""
     named = {name: getattr(arguments, name.replace("-", "_")) for name in SBATCH_OPTIONS}
     given = [f"--{name}={value}" for name, value in named.items() if value is not None] + arguments.sbatch
     for option in given:
         if not option.startswith("-") or not option.isprintable():
             raise ConfigError(f"{option!r} is not an sbatch option. Write each as --sbatch=--name=value.")
-        if re.match(r"--nodes\b|-N", option):
-            raise ConfigError(f"{option}: set trainer.nnodes instead, so that the batch sizes are checked against it.")
     trainer = config.trainer
-    implied = [f"--nodes={trainer.nnodes}"]
+    implied = [f"--nodes={nodes}"]
     if trainer.device != "cpu":
-        implied += _resources_for_gpus(trainer, given)
+        implied += _resources_for_gpus(config, nodes, given)
     if trainer.resume_mode != "auto":
         log.warning(f"With trainer.resume_mode={trainer.resume_mode} a requeue would start over: adding --no-requeue.")
         implied.append("--no-requeue")
     return implied + given
 
 
-def _resources_for_gpus(trainer: TrainerConfig, given: list[str]) -> list[str]:
+def _resources_for_gpus(config: Config, nodes: int, given: list[str]) -> list[str]:
     """A site's default memory is often a few GB, even for a job that has the node to itself."""
 
     def asked(pattern: str) -> str | None:
         return next((option for option in reversed(given) if re.match(pattern, option)), None)
 
-    request, gpus = asked(r"--gpus|--gres=.*gpu|-G"), trainer.n_gpus_per_node
+    request, gpus = asked(r"--gpus|--gres=.*gpu|-G"), config.trainer.n_gpus_per_node
     if not gpus and (count := re.search(r"(?:gpu(?::\w+)?:|[=:G] ?)(\d+)(?:,|$)", request or "")):
-        gpus = ceil_div(int(count[1]), trainer.nnodes if re.match(r"--gpus=|-G", request or "") else 1)
+        gpus = ceil_div(int(count[1]), nodes if re.match(r"--gpus=|-G", request or "") else 1)
     gpus = gpus or 1
+    if config.trainer.v1.is_separate and (config.trainer.n_gpus_per_node or not request):
+        rollout_nodes, rollout_gpus = config.rollout_layout
+        gpus = max(gpus, rollout_gpus) if nodes == config.trainer.nnodes + rollout_nodes else gpus + rollout_gpus
     options = [] if request else [f"--gpus-per-node={gpus}"]
     if not asked(r"--cpus-per-|-c"):
         options.append(f"--cpus-per-task={CPUS_A_GPU * gpus}")
@@ -131,8 +149,8 @@ def _quote(word: str) -> str:
     return f"$'{text}'"
 
 
-def _fill_template(config: Config, options: list[str], trainer_arguments: list[str]) -> str:
-    name = "multi_node" if config.trainer.nnodes > 1 else "single_node"
+def _fill_template(nodes: int, options: list[str], trainer_arguments: list[str]) -> str:
+    name = "multi_node" if nodes > 1 else "single_node"
     lines = (shipped_folder("recipes") / "slurm" / f"{name}.sbatch").read_text().splitlines()
     directives = [line for line in lines if line.startswith("#SBATCH ")]
     body = lines[lines.index(directives[-1]) + 1 :]

@@ -36,8 +36,8 @@ def negative(node: Node) -> Node:
 
 def parse(tokens: list[Token]) -> Node:
     r"""An answer with `\pm` is the list of both readings."""
-    first = _Parser(tokens, {"\\pm": "+", "\\mp": "-"}).whole()
-    second = _Parser(tokens, {"\\pm": "-", "\\mp": "+"}).whole()
+    first = _Parser(tokens, {"\\pm": "+", "\\mp": "-"}).parse_all()
+    second = _Parser(tokens, {"\\pm": "-", "\\mp": "+"}).parse_all()
     if first == second:
         return first
     items, others = (node.parts if node.kind in ("list", "set") else (node,) for node in (first, second))
@@ -58,7 +58,7 @@ class _Parser:
     def __init__(self, tokens: list[Token], signs: dict[str, str]) -> None:
         self._tokens = [Token(signs.get(text, text), is_word) for text, is_word in tokens]
 
-    def whole(self) -> Node:
+    def parse_all(self) -> Node:
         node = _joined("list", self._items())
         self._expect("")
         return node

@@ -1,0 +1,83 @@
+"""Dead, hung and slow workers where the rollout has a group of its own."""
+
+import os
+import signal
+import threading
+
+import pytest
+
+from tests.planted import plant
+from tests.runs import MODEL, ROLLOUT, VARIED, Run, ahead, alive, wait_until
+from verl_lite import RunFailedError, WorkerError
+
+SEPARATE = (*VARIED, *ahead("separate_async", 2), f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=0.1")
+ONE_EPOCH = ("trainer.total_training_steps=null", "trainer.total_epochs=1", "data.train_max_samples=48")
+IMPATIENT = "watchdog.stall_timeout_s=5"
+
+
+def blamed(folder):
+    return [Run(folder).failure[key] for key in ("kind", "group", "rank", "method")]
+
+
+@pytest.fixture(scope="module")
+def epoch(train):
+    return train(*ONE_EPOCH).trained_prompts()
+
+
+def test_a_dead_rollout_ends_the_run_in_the_middle_of_an_update(train, epoch, tmp_path):
+    run, settings = Run(tmp_path), [*SEPARATE, *ONE_EPOCH, "trainer.save_freq=1"]
+
+    def kill_the_rollout():
+        wait_until(lambda: '"times": 0' in (tmp_path / "plant.json").read_text())
+        os.kill(run.pids[-1], signal.SIGKILL)
+
+    stuck_update = plant(tmp_path, "sleep", call=3)
+    threading.Thread(target=kill_the_rollout, daemon=True).start()
+    with pytest.raises(WorkerError, match=r"\(died\): group rollout, rank 0"):
+        train(*settings, stuck_update, folder=tmp_path)
+    assert (run.failure["pid"], run.failure["step"]) == (run.pids[-1], 3)
+    wait_until(lambda: not any(map(alive, run.pids)), 20)
+    assert train(*settings, folder=tmp_path).trained_prompts() == epoch
+
+
+def test_lost_rollout_workers_are_replaced_and_the_trainer_keeps_its_state(train, epoch, tmp_path):
+    """The rollout dies halfway through a sync, in which the other trainer rank waits to gather."""
+    settings = [*SEPARATE, *ONE_EPOCH, "trainer.max_restarts=1"]
+    trainers = train(workers=2).pids
+    run = train(*settings, plant(tmp_path, "kill", "received bucket", call=22), workers=2, folder=tmp_path)
+    (restart,) = run.events("restart")
+    assert "group rollout" in restart["message"] and "Replacing the rollout" in restart["message"]
+    assert restart["step"] > 1 and run.pids[:2] == trainers and len(run.events("start")) == 1
+    assert run.trained_prompts() == epoch and not (tmp_path / "failure.json").exists()
+
+
+def test_a_trainer_that_dies_during_a_sync_is_named_and_not_the_rollout(train, tmp_path):
+    with pytest.raises(WorkerError):
+        train(*SEPARATE, plant(tmp_path, "kill", "sent bucket", call=12), folder=tmp_path)
+    assert blamed(tmp_path) == ["died", "trainer", 0, "weight_sender.send"]
+
+
+def test_a_trainer_that_waits_for_a_hung_rollout_says_so(train, tmp_path):
+    with pytest.raises(WorkerError):
+        train(*SEPARATE, IMPATIENT, plant(tmp_path, "sleep", "decode", call=12), folder=tmp_path, fresh=True)
+    assert blamed(tmp_path) == ["stalled", "rollout", 0, "rollout.generate"]
+
+
+def test_a_first_sync_that_hangs_names_the_absent_rank(train, tmp_path):
+    settings = [*SEPARATE, f"{ROLLOUT}.n_gpus_per_node=2", "watchdog.startup_timeout_s=30"]
+    with pytest.raises(WorkerError, match="The others wait for rank 1"):
+        train(*settings, IMPATIENT, plant(tmp_path, "sleep", "receive", rank=1), folder=tmp_path, fresh=True)
+    assert blamed(tmp_path) == ["stalled", "rollout", 1, "rollout.start"]
+
+
+def test_a_slow_rollout_is_no_failure_and_it_hides_no_stall_of_the_driver(train, tmp_path):
+    """A step waits 6 s for its tokens. At step 2 the estimator hangs, while the rollout has long work ahead."""
+    slow = plant(tmp_path, "slow", "decode", call=9, times=40)
+    (tmp_path / "both.py").write_text("import tests.planted, tests.trainer.unruly")
+    settings = [*SEPARATE, IMPATIENT, f"{ROLLOUT}.ignore_eos=true", f"{ROLLOUT}.max_num_seqs=32", slow]
+    settings += [f"{MODEL}.external_lib=both", "algorithm.adv_estimator=sleeps", "trainer.total_training_steps=99"]
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(RunFailedError, match="Stack of the driver"):
+        patch.syspath_prepend(tmp_path)
+        train(*settings, *ahead("separate_async", 7), folder=tmp_path, fresh=True)
+    assert Run(tmp_path).metrics[0]["timing_s/gen"] > 5
+    assert '"times": 0' not in (tmp_path / "plant.json").read_text()
