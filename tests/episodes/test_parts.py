@@ -55,9 +55,10 @@ def test_new_requests_go_to_the_engines_with_the_least_backlog():
     assert balance(Batch({"prefix": np.arange(8) // 4}), 3, backlog=[9, 0, 1]) == [[], [0, 1, 2, 3], [4, 5, 6, 7]]
 
 
-def test_mypy_follows_a_batch_into_each_role():
+def test_mypy_follows_a_batch_into_each_role(tmp_path):
     pytest.importorskip("mypy")
-    report = subprocess.run([sys.executable, "-m", "mypy", "-c", WRONG_CALLS], cwd=ROOT, capture_output=True, text=True)
+    (file := tmp_path / "wrong_calls.py").write_text(WRONG_CALLS)
+    report = subprocess.run([sys.executable, "-m", "mypy", file], cwd=ROOT, capture_output=True, text=True)
     lines = report.stdout.splitlines()
     assert [line.split(":")[1] for line in lines if ": error:" in line] == ["8", "9", "10"], report.stdout
     assert "verl_lite.batch.batch.Batch" in lines[0]
