@@ -2,13 +2,17 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 
 import pytest
+import torch
 
 from tests.planted import plant
 from tests.runs import MODEL, ROLLOUT, VARIED, Run, ahead, alive, wait_until
-from verl_lite import RunFailedError, WorkerError
+from verl_lite import RewardError, RunFailedError, WorkerError
+from verl_lite.workers import link
 
 SEPARATE = (*VARIED, *ahead("separate_async", 2), f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=0.1")
 ONE_EPOCH = ("trainer.total_training_steps=null", "trainer.total_epochs=1", "data.train_max_samples=48")
@@ -63,11 +67,11 @@ def test_a_trainer_that_waits_for_a_hung_rollout_says_so(train, tmp_path):
     assert blamed(tmp_path) == ["stalled", "rollout", 0, "rollout.generate"]
 
 
-def test_a_first_sync_that_hangs_names_the_absent_rank(train, tmp_path):
-    settings = [*SEPARATE, f"{ROLLOUT}.n_gpus_per_node=2", "watchdog.startup_timeout_s=30"]
+def test_a_sync_that_hangs_before_the_first_step_names_the_absent_rank(train, tmp_path):
+    settings = [*SEPARATE, f"{ROLLOUT}.n_gpus_per_node=2"]
     with pytest.raises(WorkerError, match="The others wait for rank 1"):
-        train(*settings, IMPATIENT, plant(tmp_path, "sleep", "receive", rank=1), folder=tmp_path, fresh=True)
-    assert blamed(tmp_path) == ["stalled", "rollout", 1, "rollout.start"]
+        train(*settings, IMPATIENT, plant(tmp_path, "sleep", "receive", call=2, rank=1), folder=tmp_path, fresh=True)
+    assert blamed(tmp_path) == ["stalled", "rollout", 1, "rollout.update_weights"]
 
 
 def test_a_slow_rollout_is_no_failure_and_it_hides_no_stall_of_the_driver(train, tmp_path):
@@ -81,3 +85,33 @@ def test_a_slow_rollout_is_no_failure_and_it_hides_no_stall_of_the_driver(train,
         train(*settings, *ahead("separate_async", 7), folder=tmp_path, fresh=True)
     assert Run(tmp_path).metrics[0]["timing_s/gen"] > 5
     assert '"times": 0' not in (tmp_path / "plant.json").read_text()
+
+
+def test_a_reward_that_fails_ahead_of_training_costs_no_checkpoint(train, tmp_path):
+    """The slow prompts' rewards raise as soon as the first save has begun."""
+    (tmp_path / "late.py").write_text(
+        "import asyncio, pathlib\n"
+        "async def compute_score(ground_truth):\n"
+        "    while ground_truth == 'g' and not any(pathlib.Path(__file__).parent.glob('.unfinished*')):\n"
+        "        await asyncio.sleep(0.01)\n"
+        "    return 1 / (ground_truth != 'g')\n"
+    )
+    settings = [f"reward.custom_reward_function.path={tmp_path}/late.py", plant(tmp_path, "slow", "save")]
+    with pytest.raises(RewardError, match="ZeroDivisionError"):
+        train(*settings, *ahead("colocate_async", 3), *ONE_EPOCH, "trainer.save_freq=1", folder=tmp_path)
+    assert (tmp_path / "latest_checkpointed_iteration.txt").read_text() == "1"
+
+
+def test_the_trainer_gives_up_a_link_whose_other_end_goes_silent(monkeypatch):
+    monkeypatch.setattr(link, "SILENT_STORE_LIMIT_S", 1)
+    script = (
+        "import os, signal; from verl_lite.workers.link import open_store\n"
+        "store, (_, port) = open_store('127.0.0.1'); print(port, flush=True)\n"
+        "store.wait(['trainer']); os.kill(os.getpid(), signal.SIGSTOP)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as rollout:
+        try:
+            with pytest.raises(RuntimeError, match="has not answered for 1 s"):
+                link.Link(("127.0.0.1", int(rollout.stdout.readline())), 0, 2, torch.device("cpu"))
+        finally:
+            rollout.kill()

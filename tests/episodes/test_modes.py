@@ -9,6 +9,9 @@ from tests.episodes.versions import assert_each_token_has_its_versions_log_prob,
 from tests.planted import plant
 from tests.runs import ACTOR, ASYNC_MODES, MODEL, ROLLOUT, VARIED, ahead, relative_gap
 from tests.tiny import save_moe_with_a_router_bias
+from verl_lite import RewardError, load_config
+from verl_lite.episodes.filters import has_tries_left
+from verl_lite.preflight import run_preflight
 
 WORST = "training/off_policy/trajectory_staleness_worst/max"
 GAP, BOUND = "training/rollout_log_probs_diff_max", "trainer.v1.sampler.max_off_policy_threshold"
@@ -109,6 +112,14 @@ def test_the_filter_replaces_groups_and_every_drawn_prompt_is_accounted_for(trai
     filtered, drawn = sum(line["train/filtered_prompts"] for line in run.metrics), state["sampler"]["position"]
     assert filtered > 0 and 3 * 8 + filtered + len(state["pending"]) == drawn
     assert len(set(run.trained_prompts())) == 24 and all(line["actor/skipped_responses"] == 0 for line in run.metrics)
+
+
+def test_with_no_try_left_the_filter_waits_for_groups_that_may_still_pass(tiny, tmp_path):
+    settings = ["algorithm.filter_groups={enable: true, max_num_gen_batches: 2}", *ahead("colocate_async", 1)]
+    context = run_preflight(load_config(tiny.overrides(tmp_path, *settings))).context
+    assert has_tries_left(context, seen=23, candidates=0) and not has_tries_left(context, seen=24, candidates=8)
+    with pytest.raises(RewardError, match="After 2 tries, only 7"):
+        has_tries_left(context, seen=24, candidates=7)
 
 
 def test_a_separate_rollout_and_its_rewards_work_during_the_update(train, tmp_path):

@@ -150,7 +150,7 @@ def _start_private_ray() -> None:
     atexit.register(disconnect)
     ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported.
     own = {"HOME": home, janitor.MARK: home, "PYTHONUSERBASE": site.getuserbase()}
-    with _environment(PRIVATE_RAY_ENV | own), _deaf_to_slurms_sigterm():
+    with environment(PRIVATE_RAY_ENV | own), _deaf_to_slurms_sigterm():
         ray._raylet.Config.initialize("")  # Ray 2.52 has read RAY_AUTH_MODE at its import, and this reads it again.
         ray.init(address="local", num_cpus=usable_cpus(), include_dashboard=False, logging_level=logging.ERROR)
 
@@ -166,7 +166,7 @@ def _deaf_to_slurms_sigterm() -> Iterator[None]:
 
 
 @contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
+def environment(values: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

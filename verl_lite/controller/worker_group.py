@@ -3,8 +3,8 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self, TypeVar, cast
 
 import ray
@@ -58,6 +58,8 @@ class RayWorkerGroup:
         self._replicas: dict[str | None, int] = {}
         self._methods: dict[str, dict[str, MethodSpec]] = {}
         self._warned: set[str] = set()
+        self._is_undisturbed = False
+        self._held: RunFailedError | None = None
         watchdog = watchdog or WatchdogConfig()
         cluster.connect(nodes)
         with ExitStack() as cleanup:
@@ -124,9 +126,23 @@ class RayWorkerGroup:
 
     def fail(self, error: RunFailedError) -> None:
         """From any thread: kill the workers, and raise this error in the driver at once."""
-        self._monitor.fail(error)
+        if self._is_undisturbed:
+            self._held = self._held or error
+        else:
+            self._monitor.fail(error)
+
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """In this block, `fail` waits for the group's next use. A failure elsewhere then costs no checkpoint."""
+        self._is_undisturbed = True
+        try:
+            yield
+        finally:
+            self._is_undisturbed = False
 
     def raise_if_failed(self) -> None:
+        if self._held and not self._is_undisturbed:
+            self._monitor.fail(self._held)
         self._monitor.raise_if_failed()
 
     def on_failure(self, listener: Callable[[RunFailedError], None]) -> None:
@@ -182,6 +198,7 @@ class RayWorkerGroup:
         self, role: str | None, method: str, spec: MethodSpec, args: tuple[Any, ...], kwargs: dict[str, Any], label: str
     ) -> Any:
         """The one place where the driver waits for workers."""
+        self.raise_if_failed()
         split = scatter(spec.dispatch, args, self.world_size, self._replicas.get(role, 1))
         ranks = range(len(split.shares) * split.replicas)
         with self._monitor.watching(label, ranks, spec.slow) as call:

@@ -56,9 +56,8 @@ class Collector:
             seen += self._apply_filter(metrics)
             if groups := buffer.take(step):
                 break
-            if self._filter.enable:
-                filters.check_tries(self._context, seen, len(buffer.ready()))
-            self._admit(step, version)
+            if not self._filter.enable or filters.has_tries_left(self._context, seen, len(buffer.groups)):
+                self._admit(step, version)
             self._work_or_rest(metrics)
         self._generation.release(metrics)
         if self._filter.enable:

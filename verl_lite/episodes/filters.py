@@ -20,15 +20,21 @@ def varies(group: Group, metric: str) -> bool:
     return len({score.extras[metric] for score in scores}) > 1
 
 
-def check_tries(context: RunContext, seen: int, kept: int) -> None:
-    """In this step the filter has `seen` so many groups. Those that were admitted ahead are no tries of its own."""
+def has_tries_left(context: RunContext, seen: int, candidates: int) -> bool:
+    """In this step the filter has `seen` so many groups. Those that were admitted ahead are no tries of its own.
+
+    With no try left, it raises unless the `candidates`, which have passed or still may, could fill the step.
+    """
     config, plan = context.config, context.plan
     size, most = config.data.gen_batch_size or plan.prompts, config.algorithm.filter_groups.max_num_gen_batches
     tries = most if most > 0 else max(len(context.inputs.train) // size, FEWEST_TRIES)
-    if kept < plan.prompts and seen >= tries * size + plan.rollout.prompts_ahead:
+    if seen < tries * size + plan.rollout.prompts_ahead:
+        return True
+    if candidates < plan.prompts:
         message = (
-            f"After {tries} tries, only {kept} of the {plan.prompts} groups that a step needs vary in "
+            f"After {tries} tries, only {candidates} of the {plan.prompts} groups that a step needs vary in "
             f"{config.algorithm.filter_groups.metric!r}. The prompts are too easy or too hard, or the reward is "
             "constant. Raise algorithm.filter_groups.max_num_gen_batches to try for longer."
         )
         raise RewardError(Failure("reward", message))
+    return False

@@ -11,13 +11,12 @@ from verl_lite.config.keys import value_of
 from verl_lite.config.plan import ROLLOUT, passes_in_use
 from verl_lite.config.schema import Config
 from verl_lite.controller import RayWorkerGroup
-from verl_lite.controller.dispatch import gathered
 from verl_lite.errors import ClusterError, ModelError, name_ranks
 from verl_lite.preflight.context import RunContext
 from verl_lite.preflight.settle import FOLDERS_OR_HUB_NAMES
 from verl_lite.workers.actor import Actor
 from verl_lite.workers.role import ModelRole
-from verl_lite.workers.rollout import Rollout
+from verl_lite.workers.rollout_workers import RolloutWorkers
 
 log = logging.getLogger("verl_lite")
 # A GPU's attention kernels may round fp32 to TF32.
@@ -53,13 +52,14 @@ def check_loaded_models(context: RunContext, workers: RayWorkerGroup) -> None:
         log.warning(problem)
 
 
-def check_rollout(config: Config, role: Rollout, actor: Actor) -> None:
+def check_rollout(config: Config, workers: RolloutWorkers, actor: Actor, version: int) -> None:
     """Names alone do not show that each tensor reached its place, so the two sides' results are compared."""
-    if paths := role.describe():
+    if paths := workers.role.describe():
         log.info(f"The rollout runs with {', '.join(paths)}.")
     rollout, trainer = config.actor_rollout_ref.rollout, config.trainer
     limit = rollout.weight_sync_tolerance or SYNC_TOLERANCE[trainer.precision, trainer.device]
-    gaps = {rank: gap for rank, gap in enumerate(_gaps_by_rank(role, actor)) if not gap <= limit}
+    trials = workers.sample_trial(version)
+    gaps = {rank: gap for rank, gap in enumerate(_gaps_by_rank(trials, actor)) if not gap <= limit}
     if gaps:
         other_engine = f"Try {ROLLOUT}.name=hf. " if rollout.name == "vllm" else ""
         raise ModelError(
@@ -71,9 +71,8 @@ def check_rollout(config: Config, role: Rollout, actor: Actor) -> None:
         )
 
 
-def _gaps_by_rank(rollout: Rollout, actor: Actor) -> list[float]:
+def _gaps_by_rank(trials: list[Batch], actor: Actor) -> list[float]:
     """How far the log-probs of a few samples are from the actor's, as a share of their spread."""
-    trials = gathered(rollout.sample_trial())
     samples = Batch.concat(trials).select("prompt_ids", "response_ids")
     expected = actor.score_trial(samples.with_columns(prefix=np.arange(len(samples))))["log_probs"].values
     by_rank = zip(trials, np.split(expected, len(trials)), strict=True)  # No stop token ends a trial early.

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from verl_lite.controller import RayWorkerGroup, cluster
+from verl_lite.controller.watchdog.driver import DriverWatch
 from verl_lite.episodes.generation import ColocatedGeneration, Generation, SeparateGeneration
 from verl_lite.episodes.requests import Requests
 from verl_lite.errors import ClusterError, Failure, RunFailedError, WorkerError
@@ -43,12 +44,11 @@ class Deployment:
         if self._rollout_group:
             self._trainers.add_role("weight_sender", partial(WeightSender, self._config, self._context.plan))
 
-    def start_generation(self, requests: Requests, version: int) -> Generation:
+    def start_generation(self, requests: Requests, version: int, watch: DriverWatch) -> Generation:
         """This comes last, so that vLLM sees the memory that the other roles leave, and gets a checkpoint's weights."""
         plan, rollout = self._context.plan.rollout, self._start_rollout(version)
         if plan.is_separate:
-            return SeparateGeneration(plan, rollout, requests, version, self._replace_rollout)
-        rollout.role.sleep()
+            return SeparateGeneration(plan, rollout, requests, version, watch.slow()(self._replace_rollout))
         return ColocatedGeneration(plan, rollout, requests)
 
     def at_step(self, step: int) -> None:
@@ -70,12 +70,12 @@ class Deployment:
         else:
             rollout = ColocatedRollout(config, plan, self._trainers)
         rollout.start(not self.models.actor.describe()["why_not_packed"], version)
-        check_rollout(config, rollout.role, self.models.actor)
+        check_rollout(config, rollout, self.models.actor, version)
         return rollout
 
     def _pass_on(self, error: RunFailedError) -> None:
-        """A rollout that will not be replaced ends the run now, even in the middle of an update."""
-        if not self._can_replace(error.failure):
+        """A rollout that will not be replaced ends the run even in an update, unless a stop may still save."""
+        if not (self._can_replace(error.failure) or self._restarts.is_stopping):
             self._trainers.fail(error)
 
     def _can_replace(self, failure: Failure) -> bool:

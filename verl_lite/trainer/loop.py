@@ -69,7 +69,7 @@ class TrainingLoop:
         return None if is_finished(self._context, self._state) else stop.signal_number
 
     def _save(self, metrics: StepMetrics, watch: DriverWatch) -> None:
-        with metrics.timed("save_checkpoint"), watch.slow():
+        with metrics.timed("save_checkpoint"), watch.slow(), self._models.group.undisturbed():
             self._checkpoints.save(self._models, self._state, metrics)
 
     def _is_due(self, frequency: int) -> bool:

@@ -146,7 +146,7 @@ class RayPPOTrainer:
             self._checkpoints.load(deployment.models, path)
             log.info(f"Resumed from {path}.")
         requests = Requests(self._context.plan.rollout.engines)
-        generation = deployment.start_generation(requests, state.step)
+        generation = deployment.start_generation(requests, state.step, self._watch)
         collector = Collector(self._context, state.prompts, deployment.models, requests, generation, pool)
         cleanup.callback(collector.close)
         folder.rewind(path, state.step)  # Only now, so that a launch that cannot start leaves the earlier run in place.

@@ -15,11 +15,15 @@ class Restarts:
         self._allowed, self._stop = allowed, stop
         self.earlier: list[Failure] = []
 
+    @property
+    def is_stopping(self) -> bool:
+        return self._stop.signal_number is not None
+
     def repeats(self, failure: Failure) -> bool:
         return _essence(failure) in map(_essence, self.earlier)
 
     def allows(self, failure: Failure) -> bool:
-        return len(self.earlier) < self._allowed and not (self._stop.signal_number or self.repeats(failure))
+        return len(self.earlier) < self._allowed and not (self.is_stopping or self.repeats(failure))
 
     def note(self, failure: Failure, action: str) -> None:
         self.earlier.append(failure)

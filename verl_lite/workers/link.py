@@ -6,18 +6,24 @@ reports progress, so the watchdog blames the absent one. A broadcast reports non
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from verl_lite.controller import network
+from verl_lite.controller.cluster import environment
 from verl_lite.controller.worker_dict import COLLECTIVE_TIMEOUT
 from verl_lite.engine.sharding import largest_over_ranks
 from verl_lite.progress import report_progress
 
 Address = tuple[str, int]
+SILENT_STORE_LIMIT_S = 60
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 1e-4, 0.01
+
+# Freeing a link would wait for its unfinished broadcast.
+_aborted: list["Link"] = []
 
 
 def open_store(host: str) -> tuple[dist.Store, Address]:
@@ -33,6 +39,7 @@ class Link:
 
     def __init__(self, address: Address, member: int, members: int, device: torch.device) -> None:
         self._store, self._member, self._meetings = dist.TCPStore(*address), member, 0
+        self._asker = ThreadPoolExecutor(1, "weight-link")
         self._meet()
         self._group = _process_group(dist.PrefixStore("group", self._store), member, members, device)
 
@@ -42,12 +49,13 @@ class Link:
         self._meet()
         work = self._group.broadcast([bucket])
         # NCCL would wait for a dead peer for ever, and the store shows that it is dead.
-        _wait_until(work.is_completed, meanwhile=self._store.num_keys)
+        _wait_until(work.is_completed, meanwhile=lambda: self._count("trainer"))
         work.wait()
         report_progress()
 
     def abort(self) -> None:
         self._group.abort()
+        _aborted.append(self)
 
     def _meet(self) -> None:
         ours, theirs = ("rollout", "trainer") if self._member else ("trainer", "rollout")
@@ -55,8 +63,15 @@ class Link:
         if self._member:
             largest_over_ranks(0)  # This barrier lets the rollout's own watchdog name a rank that is absent.
         if self._member <= 1:
-            self._store.add(ours, 1)
-        _wait_until(lambda: self._store.add(theirs, 0) >= self._meetings, meanwhile=report_progress)
+            self._count(ours, add=1)
+        _wait_until(lambda: self._count(theirs) >= self._meetings, meanwhile=report_progress)
+
+    def _count(self, key: str, add: int = 0) -> int:
+        """A node that loses power closes no connection, and the store would then wait for its answer for ever."""
+        try:
+            return self._asker.submit(self._store.add, key, add).result(SILENT_STORE_LIMIT_S)
+        except TimeoutError:
+            raise RuntimeError(f"The rollout's first rank has not answered for {SILENT_STORE_LIMIT_S} s") from None
 
 
 def _process_group(store: dist.Store, member: int, members: int, device: torch.device) -> Any:
@@ -64,7 +79,9 @@ def _process_group(store: dist.Store, member: int, members: int, device: torch.d
         return dist.ProcessGroupGloo(store, member, members, COLLECTIVE_TIMEOUT)
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = COLLECTIVE_TIMEOUT
-    return dist.ProcessGroupNCCL(store, member, members, options)
+    # By default, torch ends the process when a peer is lost. With 2, it only gives up this group.
+    with environment({"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}):
+        return dist.ProcessGroupNCCL(store, member, members, options)
 
 
 def _wait_until(condition: Callable[[], bool], meanwhile: Callable[[], object]) -> None:

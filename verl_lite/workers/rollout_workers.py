@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
+from verl_lite.batch import Batch
 from verl_lite.config.plan import Plan
 from verl_lite.config.schema import Config
 from verl_lite.controller import RayWorkerGroup
@@ -31,6 +32,11 @@ class RolloutWorkers(ABC):
     def update_weights(self, version: int) -> None:
         self._with_weights(lambda: self.role.update_weights(version))
 
+    def sample_trial(self, version: int) -> list[Batch]:
+        """Each rank's samples, after a sync like that of any step."""
+        self.update_weights(version)
+        return gathered(self.role.sample_trial())
+
     @abstractmethod
     def _with_weights(self, call: Callable[[], None]) -> None:
         """Make a call in which the rollout reads its source once."""
@@ -41,6 +47,13 @@ class ColocatedRollout(RolloutWorkers):
 
     def __init__(self, config: Config, plan: Plan, trainers: RayWorkerGroup) -> None:
         super().__init__(config, plan, trainers, sync.from_this_process)
+
+    def sample_trial(self, version: int) -> list[Batch]:
+        """The engine sleeps before and after, as it does around a step, so that the actor has its memory."""
+        self.role.sleep()
+        trials = super().sample_trial(version)
+        self.role.sleep()
+        return trials
 
     def _with_weights(self, call: Callable[[], None]) -> None:
         call()
@@ -69,9 +82,15 @@ class SeparateRollout(RolloutWorkers):
                 while not wait([receiving], 0.2).done:
                     report_progress()  # The rollout's own watchdog limits this wait.
                     if problem and time.monotonic() > deadline:
-                        message = f"The trainer could not send its weights to the rollout: {problem}"
-                        self.group.fail(WorkerError(Failure("raised", message, method="weight_sender.send")))
+                        self._fail(problem)
             except BaseException:
                 self.group.close()  # Its ranks would wait for the trainer for ever.
                 raise
         receiving.result()
+        if problem:  # The rollout has all of these weights, but the link would carry no others.
+            self._fail(problem)
+            self.group.raise_if_failed()
+
+    def _fail(self, problem: str) -> None:
+        message = f"The trainer could not send its weights to the rollout: {problem}"
+        self.group.fail(WorkerError(Failure("raised", message, method="weight_sender.send")))
