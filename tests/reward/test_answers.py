@@ -55,7 +55,9 @@ y = 2x+3 ; 2x - y + 3 = 0 ; 2y=4x+6
 3:4 ; 3 : 4 ; \frac34
 4:30 \text{ p.m.} ; 4:30 PM
 \triangle ABC ; \triangle{ABC}
-\mathbb{R} ; \mathbb R
+\mathbb{R} ; \mathbb R ; (-\infty, \infty)
+72 ; 2^{3}3^{2} ; \angle A = 72^\circ ; 72^{\text{nd}}
+7 ; \overline{AB} = 7
 """
 # No two spellings on a line are the same answer.
 DIFFERENT = r"""
@@ -86,6 +88,9 @@ x^2 - 1 = 0 ; 0 ; x = 1
 4:30 \text{ p.m.} ; 4:30 \text{ a.m.} ; 2:15 ; 4
 \begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix} ; \begin{pmatrix} 1 & 3 \\ 2 & 4 \end{pmatrix} ; (1,2,3,4)
 2e-1 ; 0.2
+10 ; 2x = 10 ; x^2 = 10 ; x + 1 = 10
+|x|+|y| ; |x+y| ; |xy| ; xy ; |x|+|z| ; |x+z|
+x>1 \text{ and } x<3 ; x>1 \text{ or } x<3
 \overline{AB} ; \overline{BA} ; \overline{12} ; 12
 """
 

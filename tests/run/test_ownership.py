@@ -10,10 +10,11 @@ import yaml
 
 from tests.runs import ACTOR, MODEL, VARIED, Run
 from tests.trainer.test_checkpoints import FIXTURE, PPO, SAVING, checkpoints, steps
-from verl_lite import ConfigError, RewardError, WorkerError, load_config
+from verl_lite import CheckpointError, ConfigError, RewardError, WorkerError, load_config
 from verl_lite.cli.main import main
 from verl_lite.episodes.collector import Collector
 from verl_lite.preflight import run_preflight
+from verl_lite.run.ledger import Ledger
 
 KEEP_ONE = "trainer.max_actor_ckpt_to_keep=1"
 SCORE = "val-core/copy/acc/mean@1"
@@ -151,6 +152,37 @@ def test_a_released_folder_is_adopted_only_by_resuming_from_its_own_checkpoint(t
         run = train(*own, *resume, folder=folder)
         assert checkpoints(run) == [3] and (folder / "rollouts" / "2.jsonl").exists() == (not resume)
         assert len(set_aside(folder, "global_step_2")) == bool(resume) and len(run.metrics) == 3 - bool(resume)
+
+
+@pytest.mark.parametrize("bring", [shutil.copytree, os.symlink])
+def test_a_released_checkpoint_from_elsewhere_does_not_adopt_a_released_folder(bring, tmp_path):
+    folder = shutil.copytree(FIXTURE / "run", tmp_path / "run")
+    bring(FIXTURE / "run" / "global_step_2", folder / "global_step_20")
+    ledger = Ledger(folder)
+    assert not ledger.continue_from(folder / "global_step_20") and not ledger.owns(folder / "global_step_2")
+    assert ledger.continue_from(folder / "global_step_2") and not ledger.owns(folder / "global_step_20")
+
+
+def test_a_released_checkpoint_resumes_on_a_table_that_is_now_read_otherwise(train, tmp_path, caplog):
+    (table := tmp_path / "train.csv").write_bytes(b"prompt,data_source\n" + b'"a\nb >",one\n' * 8)
+    settings = [*VARIED, f"data.train_files={table}", "trainer.save_freq=1"]
+    manifest = train(*settings, steps(1), folder=tmp_path / "run").folder / "global_step_1" / "manifest.json"
+    table.write_bytes(table.read_bytes().replace(b"one", b"two"))
+    with pytest.raises(CheckpointError, match="dataset"):
+        train(*settings, folder=tmp_path / "run")
+    content = json.loads(manifest.read_text())
+    del content["state"]["run"]
+    manifest.write_text(json.dumps(content))
+    assert train(*settings, folder=tmp_path / "run").metrics[-1]["step"] == 2 and "misread" in caplog.text
+
+
+def test_a_large_file_that_the_user_changed_in_a_checkpoint_is_kept_though_its_size_is_the_same(copy):
+    shard = max((copy.folder / "global_step_2" / "actor").glob("*.distcp"), key=lambda path: path.stat().st_size)
+    shard.write_bytes(theirs := bytes(shard.stat().st_size))
+    (ledger := Ledger(copy.folder)).continue_from(copy.folder / "global_step_2")
+    ledger.delete_checkpoint(copy.folder / "global_step_2")
+    (kept,) = set_aside(copy.folder, "global_step_2/actor/*")
+    assert kept.read_bytes() == theirs and len(theirs) > 1 << 20
 
 
 def test_a_step_is_saved_before_its_validation_and_a_resume_makes_that_up(train, original, tmp_path, monkeypatch):

@@ -9,10 +9,20 @@ from verl_lite.reward.answers.words import CHANGES_THE_VALUE
 BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 # What may stand between a marker and its answer: space, Markdown's bold, and the opening of a formula.
 OPENING = r"(?:[\s*$]|\\[\[(])*+"
-ANSWER_MARKER = re.compile(rf"answer[ *}}]*+[:\uff1a](?: *\}})?(?={OPENING}\S)", re.IGNORECASE)
-# A number must follow, because Markdown's headings start the same way.
-HASH_MARKER = re.compile(rf"####(?={OPENING}(?:[-+\u2212.€£$ {{]|\\(?:\$|[a-z]+\{{)){{0,6}}\d)")
-REMARK = re.compile(r"(?<!\.)[.!][*$]*\s+(?=\w)|,? \((?=[a-zA-Z]{3})|, (?=[a-z]{2})|<[|/]| ?####")
+NUMBERED = r"\d+[.)]\** +\**[A-Za-z]"
+# A marker may also open a check of the answer, or a numbered list of steps.
+ABOUT_IT = "".join(f"(?<!{word} the )" for word in ("of", "verify", "check", "confirm", "explain", "checking"))
+ANSWER_MARKER = re.compile(
+    rf"{ABOUT_IT}answer[ *}}]*+[:\uff1a](?: *\}})?(?={OPENING}\S)(?![ *]*+\n{OPENING}{NUMBERED})", re.IGNORECASE
+)
+# Markdown's headings start the same way, so a number must follow, and not one that numbers a title.
+HASH_MARKER = re.compile(
+    rf"####(?={OPENING}(?:[-+\u2212.€£$ {{]|\\(?:\$|[a-z]+\{{)){{0,6}}\d)(?!{OPENING}{NUMBERED}[^\d\n.!#]*+\n\s*+\S)"
+)
+REMARK = re.compile(
+    r"(?<!\.)(?:\.[*$]*\s+(?=\w)|![*$]*\s+(?=[A-Z\d]))|,? \((?=[a-zA-Z]{3})(?!\w+\()|, (?=[a-z]{2})|<[|/]| ?####"
+)
+DENIAL = re.compile(r"\b(?:not|no|cannot|never|wrong|incorrect|maybe)\b|n't\b", re.IGNORECASE)
 RETRACTION = re.compile(r"^(?:or|and|not?)\b|^\\|\b(?:wrong|incorrect)\b", re.IGNORECASE)
 LEAD_IN = re.compile(
     r"an? (?=\d)|[A-Za-z]{2,}\b\D*?(?:\b(?:is|are|be|equals|get|about|approximately):? |: | (?=\$|\\\())(?=\W*\d|\W*\\)"
@@ -56,7 +66,10 @@ def stated_answer(text: str) -> str:
     if marker := _last(re.compile(r"answers? (?:is|are)\b:?", re.IGNORECASE), text):
         return _without_prose(_line(text[marker.end() :]))
     sentence = re.split(r"\n|\. ", text.rstrip("\n $]\\"))[-1]
-    return re.split(r"\b(?:is|are|be|get)\b:?|=|: ", sentence)[-1].strip()
+    *lead_in, statement = re.split(r"\b(?:is|are|be|get)\b:?|: ", sentence)
+    if words := re.match(r"\s*+(?:[A-Za-z]{2,},? )++(?=.*[=<>])", statement):  # "So x = 2" states "x = 2".
+        lead_in, statement = [*lead_in, words[0]], statement[words.end() :]
+    return "" if DENIAL.search(" ".join(lead_in)) else statement.strip()
 
 
 def last_tagged(text: str) -> str | None:
@@ -76,7 +89,7 @@ def _line(text: str) -> str:
 def _without_prose(line: str) -> str:
     """`The sum is $34$. I hope that helps.` -> `$34$`"""
     lead_in = LEAD_IN.match(line[:MAX_CHARACTERS])
-    if lead_in and not CHANGES_THE_VALUE.search(lead_in[0]):
+    if lead_in and not (DENIAL.search(lead_in[0]) or CHANGES_THE_VALUE.search(" ".join(lead_in[0].split()[-2:]))):
         line = line[lead_in.end() :]
     return _without_remark(line).removesuffix(".").rstrip("*$ ").lstrip("*$ ")
 

@@ -1,5 +1,6 @@
 """The built-in scorers, chosen by a row's data source."""
 
+import ast
 import json
 import re
 import string
@@ -11,6 +12,7 @@ from verl_lite.reward import extraction
 from verl_lite.reward.answers.comparison import is_number, same_answer
 
 MAX_ANSWER_TAGS = 10
+TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 
 
 def score_gsm8k(response: str, truth: Any) -> float:
@@ -79,6 +81,8 @@ def accepted_phrases(truth: Any) -> list[str]:
     """From `{"target": [...]}`, which a CSV holds as text, or from a list or one phrase."""
     if isinstance(truth, str) and re.match(r'\{\s*"target"|\[\s*"', truth):
         truth = json.loads(truth)
+    elif isinstance(truth, str) and re.match(r"\{'target'|\['.*'\]$", truth):  # pandas writes Python's literals.
+        truth = ast.literal_eval(truth)
     if isinstance(truth, Mapping):
         if "target" not in truth:
             raise ValueError(f"the ground truth has no 'target' key: {truth!r}")
@@ -88,7 +92,7 @@ def accepted_phrases(truth: Any) -> list[str]:
 
 def plain_phrase(text: str) -> str:
     """Lower case, with no articles, and with no punctuation except a number's own, so that 3.5 is not 35."""
-    pieces = re.split(r"((?<=\d)[./:-](?=\d)|(?<!\S)[-.](?=\d))", text.lower())
+    pieces = re.split(r"((?<=\d)[./:-](?=\d)|(?<!\S)[-.](?=\d))", text.lower().translate(TYPOGRAPHY))
     pieces[::2] = [piece.translate(str.maketrans("", "", string.punctuation)) for piece in pieces[::2]]
     words = "".join(pieces).split()
     return " ".join([word for word in words if word not in ("a", "an", "the")] or words or text.split())

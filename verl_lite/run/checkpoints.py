@@ -1,5 +1,6 @@
 """Saving, finding and pruning checkpoints. A folder named global_step_N is always complete."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from verl_lite.config.schema import Config
 from verl_lite.config.secrets import shareable
 from verl_lite.controller.dispatch import gathered
+from verl_lite.data.files import SEPARATORS, find_files
 from verl_lite.engine.export import DESCRIPTION
 from verl_lite.engine.state import shard_sizes
 from verl_lite.errors import CheckpointError
@@ -16,6 +18,8 @@ from verl_lite.run.manifest import Manifest, amend, newest_whole
 from verl_lite.run.run_folder import RunFolder
 from verl_lite.run.state import TrainState
 from verl_lite.workers.group import Models
+
+log = logging.getLogger("verl_lite")
 
 
 @dataclass(frozen=True)
@@ -104,12 +108,24 @@ class Checkpoints:
     def discard_unfinished(self) -> None:
         drafts.discard_drafts(self._folder.root)
 
+    def _is_read_anew(self, saved: dict[str, str], ours: dict[str, str]) -> bool:
+        """The first release changed line ends in a table's cells, and lost the columns in partitions' names."""
+        files = [file for pattern in self._config.data.train_files for file in find_files(pattern)]
+        may_differ = any(file.suffix.lower() in SEPARATORS or "=" in file.parent.name for file in files)
+        if is_same := may_differ and saved["shown"].rpartition(" [")[0] == ours["shown"].rpartition(" [")[0]:
+            log.warning(
+                "The training files have the checkpoint's names and number of rows, but not its content. The first "
+                "release misread some tables and partitioned files, so the run goes on with them as they read now."
+            )
+        return is_same
+
     def _check_identity(self, path: Path, manifest: Manifest) -> None:
         absent = {"fingerprint": "", "shown": "none"}
         differences = [
             f"- {name}: it has {saved['shown']}; this run has {ours['shown']}"
             for name, ours in self._contents.identity.items()
             if (saved := manifest.identity.get(name, absent))["fingerprint"] != ours["fingerprint"]
+            and not (name == "dataset" and "run" not in manifest.state and self._is_read_anew(saved, ours))
         ]
         if differences:
             raise CheckpointError(

@@ -1,21 +1,25 @@
 """The first release kept no ledger, so what its run wrote is told from names and content."""
 
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 
+from verl_lite.jsonl import Row, read_rows
 from verl_lite.run import names
 from verl_lite.run.files import checkpoints_in, dumps_in, first_record
-from verl_lite.run.manifest import unchecked_state
+from verl_lite.run.manifest import MANIFEST
 
 DUMP_FIELDS = {"uid", "step", "prompt_ids", "response_ids"}
 
 
 def files_of_unrecorded_run(folder: Path) -> dict[Path, bool]:
     """Each with whether it grows. They become a run's own only if it resumes from one of these checkpoints."""
-    saved = [path for path in checkpoints_in(folder).values() if "run" not in (unchecked_state(path) or {"run": ""})]
+    lines = {row.get("step"): row for row in read_rows(folder / names.METRICS)}
+    saved = [path for step, path in checkpoints_in(folder).items() if _was_saved_here(path, step, lines)]
     dumps = [path for place in _dump_folders(folder) for path in dumps_in(place).values()]
     whole = [folder / name for name in (names.CONFIG, names.WORKERS, names.LATEST, names.BEST)]
     growing = [folder / name for name in (names.METRICS, names.SAMPLES, *names.LOGGER_FILES.values())]
@@ -23,6 +27,18 @@ def files_of_unrecorded_run(folder: Path) -> dict[Path, bool]:
         [*saved, *whole, *(path for path in dumps if first_record(path).keys() >= DUMP_FIELDS)], False
     )
     return {path: grows for path, grows in (found | dict.fromkeys(growing, True)).items() if path.exists()}
+
+
+def _was_saved_here(checkpoint: Path, step: int, lines: dict[Any, Row]) -> bool:
+    """One that was copied in has another step time than this folder's line. A kill may have cost the last line."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
+        if checkpoint.is_symlink() or "run" in manifest["state"]:
+            return False
+        if step in lines:
+            return bool(manifest["metrics"]["timing_s/step"] == lines[step]["timing_s/step"])
+        return step - 1 in lines and (checkpoint.parent / names.LATEST).read_text().strip() == str(step)
+    return False
 
 
 def _dump_folders(folder: Path) -> list[Path]:

@@ -11,6 +11,7 @@ from datetime import datetime
 from functools import cache
 from pathlib import Path
 
+from verl_lite.checksums import checksum_of
 from verl_lite.jsonl import read_rows
 from verl_lite.run import drafts
 from verl_lite.run.files import append_lines, as_lines, fingerprint, write_whole
@@ -101,10 +102,16 @@ class Ledger:
         """Whatever was added to it or changed in it since the save is set aside."""
         if path.is_symlink() or not self.owns(path):
             return
-        listed = listed_files(path)
+        listed, saved_at = listed_files(path), (path / MANIFEST).stat().st_mtime_ns
+
+        def is_as_saved(file: Path, name: str) -> bool:
+            """A large file is read again only if it was written after the save."""
+            summed = checksum_of(file) if file.stat().st_mtime_ns > saved_at else fingerprint(file)
+            return listed.get(name, "").startswith(summed)
+
         for file in [file for file in path.rglob("*") if file.is_symlink() or not file.is_dir()]:
             name = str(file.relative_to(path))
-            if name != MANIFEST and (file.is_symlink() or not listed.get(name, "").startswith(fingerprint(file))):
+            if name != MANIFEST and (file.is_symlink() or not is_as_saved(file, name)):
                 self.set_aside(file, self.folder / SUPERSEDED, f"{path.name}/{name}")
         path.rename(drafts.new_draft_name(self.folder))  # A kill must not leave half of it under its name.
         drafts.discard_drafts(self.folder)

@@ -105,9 +105,10 @@ def checkpoint_fingerprint(folder: Path) -> str:
 
 def amend(folder: Path, state: dict[str, Any], metrics: dict[str, Any]) -> None:
     """Add what a validation found after the save."""
-    content = _content(folder)
+    content, saved = _content(folder), (folder / MANIFEST).stat()
     content |= {"state": content["state"] | state, "metrics": content["metrics"] | metrics}
     write_whole(folder / MANIFEST, json.dumps(content, indent=1), durable=True)
+    os.utime(folder / MANIFEST, ns=(saved.st_atime_ns, saved.st_mtime_ns))  # Pruning takes it for the time of the save.
 
 
 def _content(folder: Path) -> dict[str, Any]:

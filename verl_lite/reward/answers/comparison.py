@@ -203,7 +203,8 @@ def _stated_value(node: Node, any_subject: bool) -> Node | None:
     if set(node.label) != {"="}:
         return _interval(_ascending(node))
     *earlier, value = node.parts
-    if _is_name(earlier[0]) or (any_subject and variables(earlier[0]) and not variables(value) and value != number(0)):
+    is_asked_for = any_subject and len(variables(earlier[0])) > 1  # With one, `2x = 10` is still to be solved.
+    if _is_name(earlier[0]) or (is_asked_for and not variables(value) and value != number(0)):
         earlier = [side for side in earlier[1:] if not variables(side)]
     return value if all(_same(side, value) for side in earlier) else None
 

@@ -34,6 +34,7 @@ TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
+INEQUALITY = r"(?:[<>≤≥]|\\[lg](?:eq?|t)(?![a-z]))"
 REWRITES = (
     (r"(?<=[\w)])(\*\*(?=[\w(-])| \*\* )", "^"),
     (r"\^\s*(\\circ|\{\s*\\circ\s*\})", "°"),
@@ -46,6 +47,12 @@ REWRITES = (
     (r"\\(begin|end)\{[pb]?matrix\}|\\(begin|end)\{array\}(\{[clr]+\})?", r"\\\1\2{matrix}"),
     (r"(?s)\\left[(\[]\s*(\\begin\{matrix\}.*?\\end\{matrix\})\s*\\right[)\]]", r"\1"),
     (r"(?<=[a-z ])!=", "≠"),
+    (r"(?<=\d)\^\{?\\(?:text|mathrm)\{(?:st|nd|rd|th)\}\}?", ""),
+    (r"(\d\^\{\w+\})(?=\d)", r"\1*"),
+    (r"^m?\\(?:angle|overline)\s*\{?([A-Z]+)\}?(?=\s*=)", r"\1"),
+    (r"\\mathbb\s*(?:\{R\}|R)(?![\^_+])", r"(-\\infty,\\infty)"),
+    # Elsewhere "and" lists solutions. Between inequalities it is an intersection, which has no value here.
+    (rf"({INEQUALITY}.*)\band\b(?=.*{INEQUALITY})", r"\1\\wedge "),
 )
 
 

@@ -19,7 +19,9 @@ MAX_BITS = 40_000
 MAX_ARGUMENT = 3000
 
 # Expressions in variables are compared at several points. At each, a variable is a fixed random multiple of the scale.
-SCALES = (Fraction(1), Fraction(1, 7), Fraction(150), Fraction(-1), Fraction(-150))
+# At some of the points, a bit of the name's letter decides the sign, so that |x| + |y| is not |x + y|.
+SIGN_BITS = {Fraction(-3): 1, Fraction(-5): 2}
+SCALES = (Fraction(1), Fraction(1, 7), Fraction(150), Fraction(-1), Fraction(-150), *SIGN_BITS)
 CONSTANTS = {"\\pi": +mp.pi, "e": +mp.e, "i": mp.j}
 ARITHMETIC = {"+": operator.add, "*": operator.mul, "words": operator.mul, "/": operator.truediv}
 
@@ -78,7 +80,8 @@ def _evaluate(node: Node, scale: Fraction) -> Value:
 def _variable(name: str, scale: Fraction) -> Fraction:
     if name == "\\infty":
         scale = SCALES[0]
-    return scale * Fraction(random.Random(f"{name} {scale}").randrange(20_000, 200_000), 65_537)
+    sign = -1 if ord(name[-1]) & SIGN_BITS.get(scale, 0) else 1
+    return sign * scale * Fraction(random.Random(f"{name} {scale}").randrange(20_000, 200_000), 65_537)
 
 
 def _combine(kind: str, first: Value, second: Value) -> Value:
