@@ -244,7 +244,7 @@ def test_check_refuses_a_missing_file_a_stray_kwarg_and_a_hanging_import(make_po
         make_pool(custom_reward_function={"path": str(tmp_path / "absent.py")}).check(set())
     with pytest.raises(ConfigError, match="unexpected keyword argument 'wieght'"):
         make_pool("def compute_score(weight=1): pass", kwargs={"wieght": 2}).check(set())
-    monkeypatch.setattr(pool_module, "IMPORT_TIMEOUT_S", 0.5)
+    monkeypatch.setattr("verl_lite.supervisor.supervisor.IMPORT_TIMEOUT_S", 0.5)
     with pytest.raises(ConfigError, match=r"took over 0\.5 s"):
         make_pool("time.sleep(600)", timeout_s=0.1).check(set())
 
@@ -346,9 +346,10 @@ def test_nothing_outlives_a_killed_driver(start_driver):
 def test_a_driver_that_ends_with_a_message_unread_leaves_no_traceback(make_pool, capfd):
     pool = make_pool("def compute_score(): return 1")
     scores(pool, "a")
-    (process,) = pool._processes
-    process.assign({9: ("mine", "a", "7", {})})
-    process.socket.sendall(process.outbox)
+    (process,) = pool._supervisor._processes
+    process.assign(9, ("mine", "a", "7", {}, []))
+    process.send()
+    process.abandon(9)
     eventually(lambda: select.select([process.socket], [], [], 0)[0] and b"idle" in process.socket.recv(999, MSG_PEEK))
     time.sleep(0.5)
     process.socket.close()

@@ -6,8 +6,8 @@ import pytest
 
 from verl_lite.config.schema import RewardConfig
 from verl_lite.errors import ConfigError
-from verl_lite.reward.aliases.verl.utils import reward_score
-from verl_lite.reward.aliases.verl.utils.reward_score import (
+from verl_lite.verl_aliases.verl.utils import reward_score
+from verl_lite.verl_aliases.verl.utils.reward_score import (
     gsm8k,
     math_batch,
     math_dapo,

@@ -1,1 +1,0 @@
-"""The part of verl that reward files import."""

@@ -1,0 +1,241 @@
+"""The program of one supervised process. It starts each call on its main thread, and says which one is running.
+
+It receives a `Program`, then lists of (call, pickled payload), where no payload asks for that call's stack. It sends
+(event, call, detail): `ready` or `unusable` once, then `running`, `idle`, `thread`, `thread done`, `alive`, `done`
+and `failed`.
+"""
+
+import asyncio
+import faulthandler
+import fcntl
+import inspect
+import os
+import pickle
+import select
+import selectors
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
+from pathlib import Path
+from typing import Any
+
+from verl_lite.streams import forgive_lost_output
+from verl_lite.supervisor.calls import Handler, Program, UnusableProgramError
+from verl_lite.supervisor.imports import advice_on
+
+HEADER_BYTES = 8
+STACK_SIGNAL = signal.SIGUSR2
+DRIVER_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+HEARTBEAT_S = 0.1
+LONGEST_REPORT = 20_000
+# Frames of these say nothing about the user's code.
+OUR_FILES = (
+    "<frozen importlib",
+    *(str(Path(__file__).parents[1] / part) for part in ("supervisor", "tools", "reward/function.py")),
+)
+
+current_call: ContextVar[int | None] = ContextVar("current_call", default=None)
+
+
+def frame(message: Any) -> bytes:
+    body = pickle.dumps(message)
+    return len(body).to_bytes(HEADER_BYTES) + body
+
+
+class Channel:
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._writer = os.fdopen(descriptor, "wb", closefd=False)
+        self._running: int | None = None
+        self._lock = threading.Lock()
+
+    def send(self, event: str, call: int | None = None, detail: Any = None) -> None:
+        message = frame((event, call, detail))
+        try:
+            with self._lock:
+                self._writer.write(message)
+                self._writer.flush()
+        except OSError:
+            _end_process_group()
+
+    def announce(self, call: int | None) -> None:
+        """Tell the driver whom to blame if this process now hangs or crashes."""
+        if call != self._running:
+            self._running = call
+            self.send("idle" if call is None else "running", call)
+
+    def receive(self) -> Any:
+        return pickle.loads(self._read(int.from_bytes(self._read(HEADER_BYTES))))
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            try:
+                part = os.read(self.descriptor, min(size - len(data), 1 << 20))
+            except ConnectionError:  # A driver that ends before it has read our last message resets the socket.
+                part = b""
+            if not part:
+                _end_process_group()
+            data += part
+        return data
+
+
+class AnnouncingLoop(asyncio.SelectorEventLoop):
+    """Async calls overlap, so every switch between them is announced, and so is waiting for all of them."""
+
+    def __init__(self, channel: Channel) -> None:
+        class Selector(selectors.DefaultSelector):
+            def select(self, timeout: float | None = None) -> Any:
+                if timeout != 0:
+                    channel.announce(None)
+                return super().select(timeout)
+
+        self._channel, self._threads, self._beats = channel, 0, False
+        super().__init__(Selector())
+        self.spare_threads = ThreadPoolExecutor(sys.maxsize)  # The supervisor limits the calls.
+        self.set_default_executor(self.spare_threads)
+
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
+        def announced() -> None:
+            if (call := current_call.get()) is not None:
+                self._channel.announce(call)
+            callback(*args)
+
+        return super().call_soon(announced, context=context)
+
+    async def in_thread(self, function: Callable[[], Any], thread: ThreadPoolExecutor | None) -> Any:
+        def announced() -> Any:
+            self._channel.send("thread", current_call.get(), threading.get_native_id())
+            try:
+                return function()
+            except StopIteration as error:  # A future cannot hold it.
+                raise RuntimeError("StopIteration") from error
+            finally:
+                self._channel.send("thread done", current_call.get())
+
+        self._threads += 1
+        if not self._beats:
+            self._beats = bool(self.call_later(HEARTBEAT_S, self._beat))
+        try:
+            return await self.run_in_executor(thread or self.spare_threads, copy_context().run, announced)
+        finally:
+            self._threads -= 1
+
+    def _beat(self) -> None:
+        """Silence tells the driver that one thread keeps the GIL."""
+        if self._threads:
+            self._channel.send("alive")
+        self._beats = bool(self._threads and self.call_later(HEARTBEAT_S, self._beat))
+
+
+async def call_without_blocking(function: Callable[[], Any], thread: ThreadPoolExecutor | None = None) -> Any:
+    """For a handler: await an `async def`, and run anything else in a thread that the driver knows to be this call's."""
+    loop = asyncio.get_running_loop()
+    assert isinstance(loop, AnnouncingLoop)
+    result = function() if inspect.iscoroutinefunction(function) else await loop.in_thread(function, thread)
+    return await result if inspect.isawaitable(result) else result
+
+
+class Worker:
+    def __init__(self, channel: Channel, handler: Handler, loop: AnnouncingLoop, stacks_fd: int) -> None:
+        self._channel, self._handler, self._loop, self._stacks_fd = channel, handler, loop, stacks_fd
+        self._tasks: dict[int, asyncio.Task[None]] = {}  # The loop itself holds only weak references.
+
+    def serve(self) -> None:
+        # Calls start while the loop is stopped, so a plain function may use asyncio.run.
+        self._loop.add_reader(self._channel.descriptor, self._loop.stop)
+        asyncio.set_event_loop(self._loop)
+        while True:
+            self._loop.run_forever()
+            for call, payload in self._channel.receive():
+                if payload is None:
+                    self._write_stack(call)
+                else:
+                    self._channel.announce(call)
+                    self._start(call, pickle.loads(payload))
+
+    def _start(self, call: int, payload: Any) -> None:
+        try:
+            result = self._handler(payload)
+            if not inspect.isawaitable(result):
+                return self._channel.send("done", call, result)
+        except BaseException as error:
+            return self._channel.send("failed", call, describe_error(error))
+        token = current_call.set(call)
+        self._tasks[call] = self._loop.create_task(self._finish(call, result))
+        current_call.reset(token)
+
+    async def _finish(self, call: int, result: Awaitable[Any]) -> None:
+        try:
+            self._channel.send("done", call, await result)
+        except BaseException as error:
+            self._channel.send("failed", call, describe_error(error))
+        del self._tasks[call]
+
+    def _write_stack(self, call: int) -> None:
+        """What the call awaits, in faulthandler's form."""
+        awaited: Any = self._tasks[call].get_coro() if call in self._tasks else None
+        lines = []
+        while frame := getattr(awaited, "cr_frame", None):
+            if frame.f_code.co_filename != __file__:
+                lines.append(f'  File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}')
+            awaited = awaited.cr_await
+        os.write(self._stacks_fd, "\n".join(["Stack:", *reversed(lines), ""]).encode(errors="replace"))
+
+
+def main() -> None:
+    channel_fd, lifeline_fd, stacks_fd = map(int, sys.argv[1:4])
+    del sys.argv[1:]
+    for descriptor in (channel_fd, lifeline_fd, stacks_fd):
+        os.set_inheritable(descriptor, False)
+    _live_as_long_as_driver(lifeline_fd)
+    forgive_lost_output()
+    faulthandler.enable(stacks_fd, all_threads=False)
+    faulthandler.register(STACK_SIGNAL, stacks_fd, all_threads=False)
+    channel = Channel(channel_fd)
+    program: Program = channel.receive()
+    loop = AnnouncingLoop(channel)
+    asyncio.set_event_loop(loop)  # A tool may build a client for it while it is imported.
+    try:
+        handler, facts = program.load()
+    except BaseException as error:
+        is_plain = isinstance(error, UnusableProgramError)
+        return channel.send("unusable", detail=str(error) if is_plain else f"importing the file {describe_error(error)}")
+    channel.send("ready", detail=facts)
+    Worker(channel, handler, loop, stacks_fd).serve()
+
+
+def _live_as_long_as_driver(lifeline_fd: int) -> None:
+    """Only the driver holds the lifeline's other end, so it closes however the driver ends."""
+    # Slurm signals every process of a job, and the driver may still want this step's rewards. Unlike SIG_IGN,
+    # a handler does not pass to programs that the function starts.
+    for number in DRIVER_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: [signal.signal(number, signal.SIG_DFL) for number in DRIVER_SIGNALS])
+    if sys.platform != "linux":
+        threading.Thread(target=lambda: os.read(lifeline_fd, 1) or _end_process_group(), daemon=True).start()
+        return
+    # The kernel sends the SIGKILL, which works even while the function holds the GIL.
+    fcntl.fcntl(lifeline_fd, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline_fd, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline_fd, fcntl.F_SETFL, os.O_ASYNC)
+    already_closed = select.poll()
+    already_closed.register(lifeline_fd)
+    if already_closed.poll(0):
+        _end_process_group()
+
+
+def _end_process_group() -> Any:
+    os.killpg(0, signal.SIGKILL)
+
+
+def describe_error(error: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(error)
+    theirs = [entry for entry in report.stack if not entry.filename.startswith(OUR_FILES)]
+    report.stack[:] = [entry for entry in theirs if not entry.filename.endswith("concurrent/futures/thread.py")]
+    text = "".join(report.format()).rstrip()[:LONGEST_REPORT]
+    return f"raised {type(error).__name__}:\n{text}{advice_on(error)}"

@@ -1,0 +1,1 @@
+"""The parts of verl that reward files and tools import."""
