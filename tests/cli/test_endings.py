@@ -104,6 +104,8 @@ def test_after_sighup_nothing_of_the_run_is_left(tiny, tmp_path):
         wait_until(lambda: run.metrics, explain=log.read_text)
         started, head = process_tree(process.pid), one_named("gcs_server", process).environ()
         assert head["RAY_AUTH_MODE"] == "token"
+        titled = [one for one in started if one.name().startswith("ray::")]
+        assert titled and all(one.environ().get("VERL_LITE_RAY") == head["HOME"] for one in titled)
         process.send_signal(signal.SIGHUP)
         assert process.wait(60) == -signal.SIGHUP
     wait_until(

@@ -35,6 +35,7 @@ PRIVATE_RAY_ENV = {
     "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_local_fs_monitor_interval_ms": "2000",
     "RAY_kill_idle_workers_interval_ms": "2000",
+    "SPT_NOENV": "1",  # Or a process's title overwrites the environment by which the janitor knows it.
     # Other users of the machine can reach loopback. Ray would keep a token of its own in HOME, which we change.
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
