@@ -13,8 +13,10 @@ setup: .venv/.installed
 	$(BIN)/python $(INSTALL) -c constraints.txt -e .
 	@touch $@
 
+# The tests read published chat templates from the TRL package, and never import it.
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/python $(INSTALL) -c constraints.txt -e '.[test,lint,lora,math,tensorboard,wandb,mlflow]'
+	$(BIN)/python $(INSTALL) --no-deps trl==1.20.0
 	@touch $@
 
 demo: .venv/.installed

@@ -14,6 +14,10 @@ def log_probs_and_entropy(model, prompt, response, temperature=1.0):
     return distribution.log_prob(torch.tensor(response, device=model.device)), distribution.entropy()
 
 
+def sampled(line):
+    return torch.tensor(line.get("response_mask", [1] * len(line["response_ids"])), dtype=torch.bool)
+
+
 def gradient_of(model, loss):
     loss.backward()
     return {name: weight.grad for name, weight in model.named_parameters()}
@@ -24,8 +28,9 @@ def policy_gradient(path, lines, advantages, temperature=1.0, entropy_coeff=0.0,
     model, total = load(path), 0
     for line, advantage in zip(lines, advantages, strict=True):
         log_probs, entropy = log_probs_and_entropy(model, line["prompt_ids"], line["response_ids"], temperature)
+        log_probs, entropy = log_probs[sampled(line)], entropy[sampled(line)]
         total += (-advantage * log_probs - entropy_coeff * entropy + kl_coef * log_probs).sum()
-    return gradient_of(model, total / sum(len(line["response_ids"]) for line in lines))
+    return gradient_of(model, total / sum(sampled(line).sum() for line in lines))
 
 
 def grpo_advantages(lines):
@@ -41,7 +46,7 @@ def gae_and_critic_gradient(path, lines, gamma, lam):
     critic, advantages, all_values, total = load(path, AutoModelForSequenceClassification), [], [], 0
     for line in lines:
         hidden = critic.model(torch.tensor([line["prompt_ids"] + line["response_ids"]])).last_hidden_state
-        values = critic.score(hidden)[0, len(line["prompt_ids"]) - 1 : -1, 0]
+        values = critic.score(hidden)[0, len(line["prompt_ids"]) - 1 : -1, 0][sampled(line)]
         advantage, reward, next_value, running = [], line["score"], 0.0, 0.0
         for value in reversed(values.tolist()):
             running = reward + gamma * next_value - value + gamma * lam * running

@@ -14,10 +14,11 @@ from verl_lite.errors import (
     RewardError,
     RunFailedError,
     StoppedError,
+    ToolError,
     VerlLiteError,
     WorkerError,
 )
-from verl_lite.registry import register_adv_est, register_policy_loss
+from verl_lite.registry import function_tool, register_adv_est, register_policy_loss, register_tool_parser
 
 if TYPE_CHECKING:
     from verl_lite.config.loading import load_config
@@ -35,11 +36,14 @@ __all__ = [
     "RewardError",
     "RunFailedError",
     "StoppedError",
+    "ToolError",
     "VerlLiteError",
     "WorkerError",
+    "function_tool",
     "load_config",
     "register_adv_est",
     "register_policy_loss",
+    "register_tool_parser",
 ]
 
 _LAZY = {"load_config": "verl_lite.config.loading", "RayPPOTrainer": "verl_lite.trainer.ray_trainer"}

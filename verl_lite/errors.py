@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from verl_lite.redaction import printable, redact, redact_values
 
-FailureKind = Literal["raised", "died", "deadlock", "stalled", "node_lost", "reward", "diverged"]
+FailureKind = Literal["raised", "died", "deadlock", "stalled", "node_lost", "reward", "tool", "diverged"]
 
 
 class VerlLiteError(Exception):
@@ -91,6 +91,10 @@ class WorkerError(RunFailedError):
 
 class RewardError(RunFailedError):
     """The reward function raised, crashed, hung or gave no finite score."""
+
+
+class ToolError(RunFailedError):
+    """A tool crashed or hung, or an environment did, or raised."""
 
 
 class DivergedError(RunFailedError):

@@ -1,4 +1,4 @@
-"""Advantage estimators and policy losses by name. It imports nothing heavy, so the config rules can read it."""
+"""The decorators with which users add their own code. It imports nothing heavy, so the config rules can read it."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,9 +9,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 GROUP_ESTIMATORS = ("grpo", "grpo_passk", "rloo", "opo", "gpg", "reinforce_plus_plus_baseline")
 BUILT_IN_ESTIMATORS = ("gae", "remax", "reinforce_plus_plus", *GROUP_ESTIMATORS)
 BUILT_IN_LOSSES = ("vanilla", "gspo", "cispo", "sapo", "geo_mean", "gpg")
+BUILT_IN_PARSERS = ("hermes", "qwen3_coder", "glm", "llama3_json", "gpt-oss", "tokenizer")
+TOOL_MARK = "__verl_lite_tool__"
 
 estimators: dict[str, Callable[..., Any]] = {}
 policy_losses: dict[str, Callable[..., Any]] = {}
+tool_parsers: dict[str, Callable[..., Any]] = {}
 
 
 def register_adv_est(name: str) -> Callable[[Function], Function]:
@@ -22,6 +25,22 @@ def register_adv_est(name: str) -> Callable[[Function], Function]:
 def register_policy_loss(name: str) -> Callable[[Function], Function]:
     """Make `function(inputs, actor_config)` available as `actor_rollout_ref.actor.policy_loss.loss_mode=name`."""
     return _registrar(policy_losses, name, BUILT_IN_LOSSES)
+
+
+def register_tool_parser(name: str) -> Callable[[Function], Function]:
+    """Make `function(text)`, which returns a list of {"name", "arguments"}, available as `multi_turn.format=name`."""
+    return _registrar(tool_parsers, name, BUILT_IN_PARSERS)
+
+
+def function_tool(name: str | Callable[..., Any] | None = None, *, schema: dict[str, Any] | None = None) -> Any:
+    """Offer a function to the model. `name` replaces its own, and `schema` the one from its hints and docstring."""
+
+    def mark(function: Function) -> Function:
+        own_name = (schema or {}).get("function", {}).get("name", function.__name__)
+        setattr(function, TOOL_MARK, (name if isinstance(name, str) else own_name, schema))
+        return function
+
+    return mark(name) if callable(name) else mark
 
 
 def _registrar(

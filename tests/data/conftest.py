@@ -6,6 +6,7 @@ from transformers import PreTrainedTokenizerFast
 
 from verl_lite.config.schema import DataConfig
 from verl_lite.data.prompts import load_prompts
+from verl_lite.data.tokenize import PromptEncoder
 
 # Like Qwen's, it renders nothing for a prompt that is not a list of messages, or for a role it does not know.
 TEMPLATE = (
@@ -45,6 +46,12 @@ def load(tmp_path, chat_tokenizer):
         if isinstance(content, list):
             content = "".join(json.dumps(row) + "\n" for row in content)
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_prompts([str(tmp_path / name)], DataConfig(**keys), tokenizer, max_samples, seed)
+        config = DataConfig(**keys)
+        return load_prompts([str(tmp_path / name)], config, PromptEncoder(tokenizer, config), max_samples, seed)
 
     return save_and_load
+
+
+@pytest.fixture
+def chat_encoder(chat_tokenizer):
+    return PromptEncoder(chat_tokenizer, DataConfig())

@@ -152,49 +152,49 @@ def test_a_json_array_is_streamed(tmp_path):
         tracemalloc.stop()
 
 
-def test_lists_globs_and_home(tmp_path, monkeypatch, chat_tokenizer):
+def test_lists_globs_and_home(tmp_path, monkeypatch, chat_encoder):
     monkeypatch.setenv("HOME", str(tmp_path))
     for name in ["b/train.csv", "a/train.csv", "set [1].csv"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(f"prompt\n{name}\n")
-    prompts = load_prompts(["~/set [1].csv", "~/*/train.csv"], DataConfig(), chat_tokenizer)
+    prompts = load_prompts(["~/set [1].csv", "~/*/train.csv"], DataConfig(), chat_encoder)
     assert [prompt.messages[0]["content"] for prompt in prompts] == ["set [1].csv", "a/train.csv", "b/train.csv"]
     assert prompts[2].origin == f"{tmp_path}/b/train.csv, row 1 (line 2)"
     with pytest.raises(DataError, match=r"No file matches .*\*\.parquet"):
-        load_prompts(["~/*.parquet"], DataConfig(), chat_tokenizer)
+        load_prompts(["~/*.parquet"], DataConfig(), chat_encoder)
 
 
 def texts(prompts):
     return [prompt.messages[0]["content"] for prompt in prompts]
 
 
-def test_a_folder_stands_for_its_shards(tmp_path, chat_tokenizer):
+def test_a_folder_stands_for_its_shards(tmp_path, chat_encoder):
     folder = tmp_path / "set [1]"
     shards = {"a/0.jsonl": b'{"prompt": "a"}', "b.jsonl.gz": gzip.compress(b'{"prompt": "b"}'), "c.csv": b"prompt\nc"}
     clutter = dict.fromkeys(["README.md", "_SUCCESS", "_temporary/0.jsonl", ".cache/0.jsonl", "._c.csv"], b"?")
     folder.mkdir()
     with pytest.raises(DataError, match="No file matches"):
-        load_prompts([str(folder)], DataConfig(), chat_tokenizer)
+        load_prompts([str(folder)], DataConfig(), chat_encoder)
     for name, content in (shards | clutter).items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
-    assert texts(load_prompts([str(folder)], DataConfig(), chat_tokenizer)) == ["a", "b", "c"]
+    assert texts(load_prompts([str(folder)], DataConfig(), chat_encoder)) == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize("names", [("train.csv", "test.csv"), ("train/0.csv", "validation/0.csv")])
-def test_a_folder_with_two_splits_is_refused(tmp_path, chat_tokenizer, names):
+def test_a_folder_with_two_splits_is_refused(tmp_path, chat_encoder, names):
     for name in names:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("prompt\na\n")
     with pytest.raises(DataError, match=r"mixes the splits .*'train'"):
-        load_prompts([str(tmp_path)], DataConfig(), chat_tokenizer)
+        load_prompts([str(tmp_path)], DataConfig(), chat_encoder)
 
 
 @pytest.mark.parametrize("pattern", ["", "*", "**/*.parquet"])
-def test_partitioned_parquet_keeps_its_columns(tmp_path, chat_tokenizer, pattern):
+def test_partitioned_parquet_keeps_its_columns(tmp_path, chat_encoder, pattern):
     rows = {"prompt": ["a", "b", "c"], "data_source": ["openai/gsm8k", "a+b=c", None], "level": ["007", "1", "2"]}
     pq.write_to_dataset(pa.table(rows), tmp_path, partition_cols=["data_source", "level"])
-    prompts = load_prompts([str(tmp_path / pattern)], DataConfig(), chat_tokenizer)
+    prompts = load_prompts([str(tmp_path / pattern)], DataConfig(), chat_encoder)
     read = sorted((prompt.messages[0]["content"], prompt.data_source, prompt.extra_info["level"]) for prompt in prompts)
     assert read == [("a", "openai/gsm8k", "007"), ("b", "a+b=c", "1"), ("c", "default", "2")]
 

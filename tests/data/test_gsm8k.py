@@ -14,11 +14,11 @@ ORIGINALS = Path(__file__).resolve().parents[3] / "shared" / "data" / "gsm8k"
 ROW = {"question": "What is 600 + 600?", "answer": "600 + 600 = 1200\n#### 1,200"}
 
 
-def test_the_written_rows_load_as_prompts(tmp_path, chat_tokenizer):
+def test_the_written_rows_load_as_prompts(tmp_path, chat_encoder):
     for split in ("train", "test"):
         (tmp_path / f"{split}.jsonl").write_text(json.dumps(ROW))
     assert prepare_gsm8k(tmp_path / "out", tmp_path) == {"train.parquet": 1, "test.parquet": 1}
-    (prompt,) = load_prompts([str(tmp_path / "out" / "test.parquet")], DataConfig(), chat_tokenizer)
+    (prompt,) = load_prompts([str(tmp_path / "out" / "test.parquet")], DataConfig(), chat_encoder)
     assert (prompt.data_source, prompt.ground_truth) == ("openai/gsm8k", "1200")
     assert prompt.extra_info == {"split": "test", "index": 0, **ROW}
     assert prompt.messages[0]["content"].startswith(ROW["question"])

@@ -9,6 +9,7 @@ from contextlib import chdir
 import pytest
 from transformers import AutoModelForSequenceClassification
 
+from tests.agents.chat import save_chat_model
 from tests.runs import ACTOR, MODEL, ROLLOUT, ROOT, Run
 from tests.tiny import save_model
 from verl_lite.cli.main import main
@@ -28,6 +29,7 @@ VARIED_REWARD = "import zlib\ndef compute_score(solution_str): return zlib.crc32
 def assets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("assets")
     (save_model(folder / "model") / "chat_template.jinja").write_text("{{ messages[-1].content }} >")
+    save_chat_model(folder / "chat")
     labels = {0: "NEGATIVE", 1: "POSITIVE"}
     save_model(folder / "classifier", auto_class=AutoModelForSequenceClassification, id2label=labels)
     rows = [{"question": f"What is {number} + 1?", "answer": f"#### {number + 1}"} for number in range(16)]
@@ -53,6 +55,8 @@ def scaled_down(script, assets):
     if script == "dapo.sh":  # Its filter needs a reward that a random model sometimes earns.
         settings += ["data.gen_batch_size=8", "reward.reward_kwargs.overlong_buffer_cfg.len=2"]
         settings += [f"reward.custom_reward_function.path={assets}/varied.py"]
+    if "calculator" in script:
+        settings += [f"{MODEL}.path={assets}/chat", "data.max_prompt_length=200"]
     return settings
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from verl_lite.config.schema import RewardConfig
 from verl_lite.errors import ConfigError
+from verl_lite.reward.pool import RewardPool, RewardRequest
 from verl_lite.verl_aliases.verl.utils import reward_score
 from verl_lite.verl_aliases.verl.utils.reward_score import (
     gsm8k,
@@ -16,7 +17,6 @@ from verl_lite.verl_aliases.verl.utils.reward_score import (
     prime_math,
     search_r1_like_qa_em,
 )
-from verl_lite.reward.pool import RewardPool, RewardRequest
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.agents.chat import MULTI_TURN, chat_overrides, environment
 from tests.episodes.versions import assert_each_token_has_its_versions_log_prob, record_trajectories
 from tests.runs import ACTOR, MODEL, ROLLOUT, VARIED, Run, ahead
 from tests.tiny import EOS, save_model, save_moe_with_a_router_bias, save_rows
@@ -123,3 +124,12 @@ print("greedy", list(result.outputs[0].token_ids))
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert f"greedy {line['response_ids']}" in output.stdout, output.stderr[-2000:]
+
+
+def test_episodes_with_several_turns_and_a_stop_string(train_on_vllm, tmp_path):
+    settings = [*chat_overrides(tmp_path), *environment("Chatty"), f"{ROLLOUT}.stop=a"]
+    settings += [f"{ROLLOUT}.tensor_model_parallel_size=2", f"{MULTI_TURN}.max_turn_length=14", "data.max_response_length=90"]
+    run = train_on_vllm(*settings, workers=2)
+    assert [line[GAP] < 1e-3 and line["num_turns/min"] >= 4 for line in run.metrics] == [True] * 4
+    turns = [one["content"].split() for line in run.responses() for one in line["messages"] if one["role"] == "assistant"]
+    assert any("a" in turn for turn in turns) and not any("a" in turn[:-1] for turn in turns)

@@ -40,6 +40,12 @@ class RolloutPlan:
     steps_between_syncs: int
     max_age: int | None
     drops_stale_groups: bool
+    has_turns: bool = False
+
+    @property
+    def answers_early(self) -> bool:
+        """Whether the engines report back before all requests have ended, because something waits for the first."""
+        return self.prompts_ahead > 0 or self.has_turns
 
     @property
     def can_be_stale(self) -> bool:
@@ -158,6 +164,7 @@ def plan_rollout(config: Config) -> RolloutPlan:
         steps_between_syncs=max(1, interval * roles.actor.ppo_mini_batch_size // batch),
         max_age=max_age,
         drops_stale_groups=drops,
+        has_turns=roles.rollout.multi_turn.is_on,
     )
 
 

@@ -16,6 +16,7 @@ from verl_lite.config.fields import (
     follows,
     key,
 )
+from verl_lite.config.multi_turn import MultiTurnConfig
 
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 KlType = Literal[
@@ -178,6 +179,9 @@ class CheckpointEngineConfig(Section):
 class RolloutConfig(SamplingConfig, LogProbConfig):
     name: Literal["auto", "hf", "vllm"] = key("auto", "`auto` is `vllm` on CUDA where installed, else `hf`.")
     ignore_eos: bool = key(False, "Always generate `data.max_response_length` tokens.")
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]] | None, ONE_OR_MANY] = key(
+        None, "Stop strings. A response or turn ends with the token that completes one, and keeps it."
+    )
     max_num_seqs: Count = key(256, "The most responses that one engine decodes at once.")
     max_num_batched_tokens: Count = key(8192, "The most prompt tokens in one forward pass.")
     kv_cache_gb: Positive | None = key(
@@ -203,6 +207,7 @@ class RolloutConfig(SamplingConfig, LogProbConfig):
     n_gpus_per_node: Natural | None = key(None, "The rollout's workers on each of those; null or 0 is as the trainer.")
     checkpoint_engine: CheckpointEngineConfig = CheckpointEngineConfig()
     engine_kwargs: EngineKwargsConfig = EngineKwargsConfig()
+    multi_turn: MultiTurnConfig = MultiTurnConfig()
     val_kwargs: ValSamplingConfig = ValSamplingConfig()
 
 

@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from verl_lite import registry
 from verl_lite.config import batch_rules, off_policy_rules
 from verl_lite.config.keys import value_of
+from verl_lite.config.multi_turn import MULTI_TURN
 from verl_lite.config.plan import REWARD_MODEL, ROLLOUT
 from verl_lite.config.roles import ACTOR
 from verl_lite.config.schema import Config
@@ -81,6 +82,17 @@ def _rollout(config: Config) -> Iterator[Violation]:
         yield violation(f"{ROLLOUT}.max_model_len", reason, longest, None)
 
 
+def _multi_turn(config: Config) -> Iterator[Violation]:
+    settings = config.actor_rollout_ref.rollout.multi_turn
+    if settings.environment.name and not settings.environment.path:
+        yield violation(f"{MULTI_TURN}.environment.path", f"name the file that defines {settings.environment.name}.")
+    elif settings.enable and not settings.is_on:
+        reason = (
+            "nothing would answer the model. Set function_tool_path, tool_config_path or environment.path beside it."
+        )
+        yield violation(f"{MULTI_TURN}.enable", reason)
+
+
 def _reward(config: Config) -> Iterator[Violation]:
     model, shaping = config.reward.reward_model, config.reward.reward_kwargs
     if model.enable and not model.model_path:
@@ -129,6 +141,7 @@ RULES = (
     _algorithm_names,
     _groups,
     _rollout,
+    _multi_turn,
     off_policy_rules.rollout_nodes,
     batch_rules.parallel_sizes,
     batch_rules.tensor_parallel_size,

@@ -46,7 +46,9 @@ class DataConfig(Section):
     )
     apply_chat_template_kwargs: dict[str, Any] = key({}, "Passed on to the chat template.")
     max_prompt_length: Count = key(512, "The most tokens in a prompt.")
-    max_response_length: Count = key(512, "The most tokens in a response.")
+    max_response_length: Count = key(
+        512, "The most tokens in a response, or in all turns of an episode and between them."
+    )
     filter_overlong_prompts: bool = key(False, "Drop prompts that are too long.")
     truncation: Literal["error", "left", "right", "middle"] = key("error", "Otherwise refuse them, or cut this part.")
     train_batch_size: Count = key(1024, "Prompts in one training step.")
@@ -148,7 +150,7 @@ class WatchdogConfig(Section):
 
 
 class RuntimeEnvConfig(Section):
-    env_vars: dict[str, Any] = key({}, "Environment variables for the workers and the reward processes.")
+    env_vars: dict[str, Any] = key({}, "Environment variables for the workers, rewards, tools and environments.")
 
     @property
     def variables(self) -> dict[str, str]:

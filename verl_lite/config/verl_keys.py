@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from verl_lite.config.multi_turn import MULTI_TURN
 from verl_lite.config.off_policy import CORRECTION, MODE
 from verl_lite.config.plan import REF, REWARD_MODEL, ROLLOUT
 from verl_lite.config.roles import ACTOR
@@ -35,6 +36,7 @@ RENAMED = {
     f"{{{ROLLOUT},data}}.trust_remote_code": f"{MODEL}.trust_remote_code",
     f"{ROLES}.rollout_n": f"{ROLLOUT}.n",
     f"{{{TRAINED}.data_loader_seed,{FSDP}.seed,{ROLLOUT}.seed}}": "trainer.seed",
+    f"{MULTI_TURN}.max_turns": f"{MULTI_TURN}.max_assistant_turns",
     "critic.grad_clip": "critic.optim.clip_grad",
     "critic.optim.warmup_style": "critic.optim.lr_scheduler_type",
     "critic.model.fsdp_config": "critic.fsdp",
@@ -60,6 +62,7 @@ RENAMED = {
 RENAMED_VALUES: dict[str, dict[Any, Any]] = {
     "trainer.logger": {"tracking": "wandb"},
     "trainer.resume_from_path": {False: None},
+    f"{MULTI_TURN}.format": {"qwen3_xml": "qwen3_coder", "llama3": "llama3_json", "auto": None},
 }
 
 UNSUPPORTED_VALUES = {
@@ -109,8 +112,11 @@ NO_EFFECT = {
         {{actor_rollout_ref,critic}}.nccl_timeout {TRAINED}.optim.total_training_steps
         trainer.{{ray_wait_register_center_timeout,use_legacy_worker_impl,use_v1}}""",
     "they are none of the keys of asynchronous training that docs/async.md lists": "trainer.v1",
+    "sampled tokens are never tokenized again, and tools run in verl_lite's own loop": f"""
+        {MULTI_TURN}.{{use_inference_chat_template,tokenization_sanity_check_mode,num_repeat_rollouts}}
+        {MULTI_TURN}.{{completion_callback,enable_tokenization_sanity_check}}""",
     "they tune a feature that is off": f"""
-        {ROLLOUT}.{{multi_turn,disaggregation,skip_dump_dir,engine_kwargs.sglang,engine_kwargs.trtllm,mtp}}
+        {ROLLOUT}.{{disaggregation,skip_dump_dir,engine_kwargs.sglang,engine_kwargs.trtllm,mtp}}
         {{{ACTOR},{ACTOR}.policy_loss}}.{{clip_cov_ratio,clip_cov_lb,clip_cov_ub,kl_cov_ratio,ppo_kl_coef,dro_beta}}
         {MODELS}.{{mtp,lora}} {ROLES}.router_replay critic.model.{{lora_alpha,target_modules,exclude_modules}}
         algorithm.{{pf_ppo,gdpo_reward_keys,gdpo_reward_weights}} distillation skip
@@ -154,10 +160,19 @@ UNSUPPORTED = (
         harmless_only_in_files=True,
     ),
     Unsupported(
-        "Multi-turn rollout or tool use",
-        f"""{ROLLOUT}.multi_turn.{{enable,interaction_config_path}} {ROLLOUT}.{{chat_scheduler,router_config_path}}
-        {{data,{ROLLOUT}.multi_turn}}.{{tool_config_path,function_tool_path}} {ROLLOUT}.agent""",
-        (False, "single_turn_agent"),
+        "A custom agent loop or interaction",
+        f"{MULTI_TURN}.interaction_config_path {ROLLOUT}.{{agent,chat_scheduler}}",
+        ("single_turn_agent", "tool_agent", False),
+        advice=f"Write it as an environment, with reset and step, and set {MULTI_TURN}.environment.path "
+        "(see docs/agents.md).",
+    ),
+    Unsupported("A router of requests", f"{ROLLOUT}.router_config_path", OFF),
+    Unsupported(
+        "Measuring prompts with other tools than the rollout's",
+        "data.{tool_config_path,function_tool_path}",
+        OFF,
+        lambda value, config: value in config.actor_rollout_ref.rollout.multi_turn.model_dump().values(),
+        advice=f"Set the key under {MULTI_TURN}.",
     ),
     Unsupported("Prefill and decoding on separate GPUs", f"{ROLLOUT}.disaggregation.enabled", OFF),
     Unsupported(

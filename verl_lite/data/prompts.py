@@ -54,10 +54,9 @@ class PromptSet:
 
 
 def load_prompts(
-    files: Sequence[str], config: DataConfig, tokenizer: Any, max_samples: int = -1, seed: int = 0
+    files: Sequence[str], config: DataConfig, encoder: PromptEncoder, max_samples: int = -1, seed: int = 0
 ) -> PromptSet:
     """The usable rows of these files or globs, in order. `seed` chooses the rows that `max_samples` keeps."""
-    encoder = PromptEncoder(tokenizer, config)
     kept, overlong, longest, encodings = [], [], 0, set()
     for batch in _rendered_batches(files, config, encoder):
         for (place, row, _), ids in zip(batch, encoder.tokenize([text for _, _, text in batch]), strict=True):

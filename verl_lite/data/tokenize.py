@@ -24,8 +24,8 @@ class PromptEncoder:
         adds_bos = tokenizer("")["input_ids"][:1] == [self._bos]
         self._prefix = [self._bos] if adds_bos and not self.is_templated else []
 
-    def render(self, row: Row) -> str:
-        text = self._apply_template(row) if self.is_templated else self._raw_text(row)
+    def render(self, row: Row, **kwargs: Any) -> str:
+        text = self._apply_template(row, self._template_kwargs | kwargs) if self.is_templated else self._raw_text(row)
         if len(text) > MAX_PROMPT_CHARS:
             raise BadRow(f"the prompt has {len(text):,} characters, and the limit is {MAX_PROMPT_CHARS:,}")
         if not text.isascii() and (found := LONE_SURROGATE.search(text)):
@@ -45,9 +45,9 @@ class PromptEncoder:
             )
         return "\n".join(message["content"] for message in row.messages if message["content"])
 
-    def _apply_template(self, row: Row) -> str:
+    def _apply_template(self, row: Row, kwargs: dict[str, Any]) -> str:
         try:
-            text: str = self._tokenizer.apply_chat_template(row.messages, tokenize=False, **self._template_kwargs)
+            text: str = self._tokenizer.apply_chat_template(row.messages, tokenize=False, **kwargs)
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadRow(f"the chat template failed with {type(error).__name__}: {error}") from error
         for message in row.messages:

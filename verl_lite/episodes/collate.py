@@ -23,6 +23,7 @@ def collate(groups: list[Group]) -> Batch:
             "group": numbers,
             "prefix": np.array(shared),
             "position": numbers,
+            "trajectory": _objects(trajectories),
             "prompt": _objects([one.prompt for one in trajectories]),
             "prompt_ids": Ragged.from_rows((one.prompt.ids for one in trajectories), np.int32),
             "response_ids": Ragged.from_rows((one.tokens for one in trajectories), np.int32),

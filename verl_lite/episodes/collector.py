@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from verl_lite.batch import Batch
+from verl_lite.config.multi_turn import MULTI_TURN
 from verl_lite.episodes import filters
 from verl_lite.episodes.buffer import Buffer
 from verl_lite.episodes.collate import collate, score_columns
@@ -14,7 +15,7 @@ from verl_lite.episodes.requests import Requests
 from verl_lite.episodes.runner import EpisodeRunner
 from verl_lite.episodes.scoring import Scorer
 from verl_lite.episodes.trajectory import Group, Progress
-from verl_lite.errors import Failure, RewardError
+from verl_lite.errors import Failure, RewardError, ToolError
 from verl_lite.preflight.context import RunContext
 from verl_lite.progress import report_progress
 from verl_lite.reward.pool import RewardPool
@@ -66,6 +67,7 @@ class Collector:
             if not self._context.plan.rollout.prompts_ahead:  # The next step would find them stale.
                 self._count_filtered(buffer.remove(buffer.groups), metrics)
         _count_tokens(groups, metrics)
+        self._count_skipped(groups, metrics)
         return groups
 
     def add_scores(self, groups: list[Group], batch: Batch, metrics: StepMetrics, shaped: bool = True) -> Batch:
@@ -92,6 +94,7 @@ class Collector:
             self._work_or_rest(metrics)
         self._generation.release(metrics)
         self._requests.take_usage()
+        self._count_skipped(groups, metrics)
         return self.add_scores(groups, collate(groups), metrics, shaped=False)
 
     def note_usage(self, metrics: StepMetrics) -> None:
@@ -136,10 +139,18 @@ class Collector:
         metrics.add("train/filtered_prompts", len(groups))
         _count_tokens(groups, metrics)
 
+    def _count_skipped(self, groups: list[Group], metrics: StepMetrics) -> None:
+        if self._context.inputs.agent:
+            metrics["episodes/skipped"] = sum(group.skipped for group in groups)
+        if not any(group.trajectories for group in groups):
+            message = f"Every episode of this batch was left out. Set {MULTI_TURN}.on_error=fail to see the cause."
+            raise ToolError(Failure("tool", message))
+
     def _work_or_rest(self, metrics: StepMetrics) -> None:
         self._raise_if_failed()
         if not self._generation.work(metrics):
-            with metrics.timed("gen" if self._requests.unfinished else "reward"):
+            is_generating = not all(group.progress.generated for group in self._buffer.groups)
+            with metrics.timed("gen" if is_generating else "reward"):
                 self._rest()
 
     def _rest(self) -> None:
@@ -154,4 +165,4 @@ class Collector:
 
 
 def _count_tokens(groups: list[Group], metrics: StepMetrics) -> None:
-    metrics.add("perf/generated_tokens", sum(len(one.tokens) for group in groups for one in group.everything))
+    metrics.add("perf/generated_tokens", sum(int(one.loss_mask.sum()) for group in groups for one in group.everything))

@@ -18,6 +18,7 @@ from verl_lite.workers.rollout_workers import RolloutWorkers
 
 # With prompts ahead, the engines report back this often. It bounds the wait for a weight swap.
 CALL_S = 0.5
+TURN_CALL_S = 0.2  # A turn that has ended waits no longer than this for the others.
 IDLE_PAUSE_S = 0.005
 # From the failure of a separate rollout and the trainer's version to a new rollout. It raises where there is none.
 ReplaceRollout = Callable[[WorkerError, int], RolloutWorkers]
@@ -39,7 +40,7 @@ class Generation(Protocol):
 
 
 def _call_seconds(plan: RolloutPlan) -> float:
-    return CALL_S if plan.prompts_ahead else math.inf
+    return TURN_CALL_S if plan.has_turns else CALL_S if plan.answers_early else math.inf
 
 
 class ColocatedGeneration:

@@ -28,6 +28,13 @@ class Usage:
     peak_memory_gb: float = 0.0
 
 
+@dataclass
+class Home:
+    """The engine that holds an episode's earlier turns in its cache."""
+
+    engine: int | None = None
+
+
 class Requests:
     """Episodes await `generate` on their own thread. Whoever owns the rollout at the moment calls `advance`.
 
@@ -39,14 +46,20 @@ class Requests:
         self._engines, self._ids = engines, itertools.count()
         self._open: dict[int, tuple[Request, Future[tuple[Completion, str]]]] = {}
         self._engine_of: dict[int, int] = {}
+        self._home_of: dict[int, Home] = {}
 
     @property
     def unfinished(self) -> bool:
         return bool(self._open)
 
-    async def generate(self, tokens: np.ndarray, sampling: Sampling, seed: int) -> tuple[Completion, str]:
-        """Cancelling this aborts the request."""
-        request, answer = Request(next(self._ids), tokens, sampling, seed), Future[tuple[Completion, str]]()
+    async def generate(
+        self, tokens: np.ndarray, sampling: Sampling, seed: int, home: Home | None = None
+    ) -> tuple[Completion, str]:
+        """Cancelling this aborts the request. One that has a `home` may be extended by a later one."""
+        request = Request(next(self._ids), tokens, sampling, seed, keep_cache=home is not None)
+        answer = Future[tuple[Completion, str]]()
+        if home:
+            self._home_of[request.id] = home
         self._open[request.id] = request, answer
         return await asyncio.wrap_future(answer)
 
@@ -60,7 +73,9 @@ class Requests:
         for result in results:
             names = ("response_ids", "log_probs", "versions", "finish_reason", "output")
             for id, *fields, text in zip(result["request"].tolist(), *(result[name] for name in names), strict=True):
-                del self._engine_of[id]
+                engine = self._engine_of.pop(id)
+                if home := self._home_of.pop(id, None):
+                    home.engine = engine
                 if (answer := self._open.pop(id)[1]).set_running_or_notify_cancel():
                     answer.set_result((Completion(id, *fields), text))
 
@@ -79,9 +94,15 @@ class Requests:
         for id, (request, answer) in still_open.items():
             if answer.cancelled():
                 del self._open[id]
+                self._home_of.pop(id, None)
                 with suppress(KeyError):
                     orders[self._engine_of.pop(id)].aborted.append(id)
-            elif id not in self._engine_of:
+            elif id in self._engine_of:
+                continue
+            elif (home := self._home_of.get(id)) and home.engine is not None:
+                orders[home.engine].added.append(request)
+                self._engine_of[id] = home.engine
+            else:
                 new.append(request)
         backlog, prefixes = Counter(self._engine_of.values()), dict[bytes, int]()
         shared = Batch({"prefix": np.array([prefixes.setdefault(one.prompt.tobytes(), len(prefixes)) for one in new])})

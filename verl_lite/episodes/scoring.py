@@ -1,4 +1,4 @@
-"""A response's score: the reward function's, the reward model's, and DAPO's length penalty."""
+"""A response's score: the reward function's, the environment's, the reward model's, and DAPO's length penalty."""
 
 from typing import Any
 
@@ -27,6 +27,8 @@ class Scorer:
         penalties = overlong_penalty(lengths, self._config.reward_kwargs) * shaped
         for trajectory, raw, penalty in zip(unscored, scores.tolist(), penalties.tolist(), strict=True):
             extras = {"reward_model": raw} if model else {}
+            if trajectory.interaction and (earned := trajectory.interaction.reward) is not None:
+                raw, extras["environment"] = raw + earned, earned
             if reward := trajectory.reward:
                 extras |= reward.extras
                 if self._config.counts_rule_reward:

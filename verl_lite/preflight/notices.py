@@ -14,6 +14,8 @@ def likely_mistakes(config: Config) -> Iterator[str]:
         equal = f", so a prompt's {sampling.n} answers will be equal" if sampling.n > 1 else ""
         remedy = " ".join(f"{ROLLOUT}.val_kwargs.{key}" for key in keys)
         yield f"Validation decodes greedily{equal}. To sample, set {remedy}."
+    if any("\\n" in string for string in config.actor_rollout_ref.rollout.stop or ()):
+        yield f"{ROLLOUT}.stop holds a backslash and an n, not a line break. In bash, write $'\\n' for one."
     mode, correction = config.trainer.v1, config.algorithm.rollout_correction
     if (bound := mode.sampler.max_off_policy_threshold) and mode.batches_ahead > bound - 1:
         yield (

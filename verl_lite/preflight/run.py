@@ -8,6 +8,7 @@ from verl_lite.config.rules import check_rules
 from verl_lite.config.schema import Config
 from verl_lite.config.secrets import remember_secrets
 from verl_lite.config.violations import as_text
+from verl_lite.preflight.agent import describe_agent
 from verl_lite.preflight.context import RunContext
 from verl_lite.preflight.inputs import check_inputs
 from verl_lite.preflight.machine import check_shared_memory
@@ -38,6 +39,7 @@ class Preflight:
             "rollout": roles.rollout.name,
             "data": f"{len(inputs.train):,} training and {len(inputs.val):,} validation prompts",
             "encoding": ", ".join(sorted({*inputs.train.encodings, *inputs.val.encodings})),
+            **describe_agent(inputs.agent),
             "scorer": inputs.scorer,
             "run folder": trainer.default_local_dir,
         }

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from verl_lite.config.keys import value_of
+from verl_lite.config.multi_turn import MULTI_TURN
 from verl_lite.config.schema import Config
 from verl_lite.controller import cluster
 from verl_lite.errors import ClusterError, ConfigError
@@ -20,6 +21,7 @@ PATHS = (
     "data.train_files",
     "data.val_files",
     "reward.custom_reward_function.path",
+    *(f"{MULTI_TURN}.{name}" for name in ("function_tool_path", "tool_config_path", "environment.path")),
     "trainer.default_local_dir",
     "trainer.resume_from_path",
     "trainer.rollout_data_dir",

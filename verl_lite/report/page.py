@@ -25,6 +25,10 @@ TRAINING_CURVES = {
     "actor/grad_norm": "Gradient norm",
     "response_length/mean": "Response length",
     "response_length/clip_ratio": "Responses cut off",
+    "num_turns/mean": "Turns in an episode",
+    "tools/call_frequency": "Tool calls in an episode",
+    "tools/failure_frequency": "Calls that failed",
+    "timing_s/agent_loop/tool_calls/mean": "Seconds in tools, for an episode",
     "critic/vf_loss": "Value loss",
     "training/rollout_probs_diff_mean": "Rollout against trainer",
     STEP_TIME: "Seconds a step",
@@ -130,7 +134,9 @@ def _costs(runs: list[Run]) -> list[Chart]:
 
 
 def _by_phase(run: Run, prefix: str) -> dict[str, list[float]]:
-    found = {metric: series.finite for metric, series in run.metrics.items() if metric.startswith(prefix)}
+    found = {
+        metric: series.finite for metric, series in run.metrics.items() if metric.rpartition("/")[0] + "/" == prefix
+    }
     return {metric.removeprefix(prefix): values for metric, values in found.items() if values}
 
 

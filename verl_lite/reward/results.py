@@ -18,12 +18,12 @@ def read_result(result: Any) -> Outcome:
     if is_dict and "score" not in result:
         return f"returned a dict with no 'score' key: {reprlib.repr(result)}"
     value = result["score"] if is_dict else result
-    score = _plain(value)
+    score = plain(value)
     while isinstance(score, list) and len(score) == 1:  # Such as a model's output for a batch of one.
         (score,) = score
     if not isinstance(score, int | float):
         return f"returned the score {reprlib.repr(value if score is None else score)}, which is not a finite number"
-    extras = _plain({key: item for key, item in result.items() if key != "score"}) if is_dict else {"acc": float(score)}
+    extras = plain({key: item for key, item in result.items() if key != "score"}) if is_dict else {"acc": float(score)}
     return float(score), extras
 
 
@@ -34,7 +34,7 @@ def read_batch_result(result: Any, count: int) -> list[Outcome]:
     return outcomes if len(outcomes) == count else [f"returned {len(outcomes)} results for {count} responses"] * count
 
 
-def _plain(value: Any, parents: tuple[Any, ...] = ()) -> Any:
+def plain(value: Any, parents: tuple[Any, ...] = ()) -> Any:
     """What JSON can hold. An extra is only a diagnostic, so one that cannot be converted never costs the score."""
     if len(parents) > MAX_DEPTH or any(value is parent for parent in parents):
         return "..."
@@ -50,9 +50,9 @@ def _convert(value: Any, parents: tuple[Any, ...]) -> Any:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, Mapping):
-        return {_text(key): _plain(item, parents) for key, item in value.items()}
+        return {plain_text(key): plain(item, parents) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, parents) for item in value]
+        return [plain(item, parents) for item in value]
     if isinstance(value, int):
         return int(value) if abs(value) <= sys.float_info.max else str(value)
     if hasattr(value, "__float__"):
@@ -60,9 +60,9 @@ def _convert(value: Any, parents: tuple[Any, ...]) -> Any:
             return float(value) if math.isfinite(value) else None
         except TypeError:  # A sympy expression has the method even where it is no number.
             pass
-    return _text(value)
+    return plain_text(value)
 
 
-def _text(value: Any) -> str:
+def plain_text(value: Any) -> str:
     """Half of a surrogate pair could not be written to a file."""
     return str(value).encode(errors="backslashreplace").decode()

@@ -1,9 +1,10 @@
 """The built-in rollout, on the transformers model itself. It holds the weights; `scheduler` runs the requests."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -81,6 +82,9 @@ class HfRollout:
     @torch.inference_mode()
     def step(self) -> list[Completion]:
         return self._scheduler.step()
+
+    def drawn_since(self, starts: Mapping[int, int]) -> Iterator[tuple[int, np.ndarray]]:
+        return self._scheduler.drawn_since(starts)
 
     def abort(self, ids: Iterable[int]) -> list[Completion]:
         return self._scheduler.abort(ids)

@@ -1,6 +1,6 @@
 """What a generation engine must do."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -65,6 +65,10 @@ class RolloutEngine(Protocol):
 
     def step(self) -> list[Completion]:
         """Draw one token or a few for the requests that fit, and return those that ended."""
+        ...
+
+    def drawn_since(self, starts: Mapping[int, int]) -> Iterator[tuple[int, np.ndarray]]:
+        """For each request that is decoding: its id, and its tokens so far from `starts[id]` on, or else from 0."""
         ...
 
     def abort(self, ids: Iterable[int]) -> list[Completion]:

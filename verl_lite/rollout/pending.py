@@ -23,6 +23,10 @@ class Pending:
     def remaining(self) -> int:
         return self.request.sampling.max_tokens - len(self.tokens)
 
+    def since(self, start: int, newer: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Its tokens from `start` on, with the `newer` ones that the engine still holds."""
+        return np.concatenate([self.tokens[start:], np.asarray(newer[max(0, start - len(self.tokens)) :], np.int32)])
+
     def extend(self, tokens: ArrayLike, log_probs: ArrayLike, version: int) -> None:
         self.tokens = np.concatenate([self.tokens, np.asarray(tokens, np.int32)])
         self.log_probs = np.concatenate([self.log_probs, np.asarray(log_probs, np.float32)])

@@ -1,7 +1,7 @@
 """Decides which requests decode, and in which slots of the KV pool. It runs on the host, the same for any device."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -55,6 +55,10 @@ class Scheduler:
             self._finish(self._leave(seat, ended=True), "stop" if stop else "length")
             for seat, stop in zip(seats[ended].tolist(), stopped[ended].tolist(), strict=True)
         ]
+
+    def drawn_since(self, starts: Mapping[int, int]) -> Iterator[tuple[int, np.ndarray]]:
+        for seat, pending in self._running.items():
+            yield pending.request.id, pending.since(starts.get(pending.request.id, 0), self._seats.tokens(seat))
 
     def abort(self, ids: Iterable[int]) -> list[Completion]:
         aborted = {one: self.unfinished[one] for one in ids if one in self.unfinished}

@@ -45,6 +45,9 @@ class Seats:
         drawn, slots = self._rows["drawn"][seat], self._rows["slots"][seat]
         return self._tokens[seat, :drawn], self._log_probs[seat, :drawn], self._table[seat, :slots]
 
+    def tokens(self, seat: int) -> np.ndarray:
+        return self._tokens[seat, : self._rows["drawn"][seat]]
+
     def place(self, seats: np.ndarray, counts: np.ndarray, slots: np.ndarray) -> Placement:
         """Give each seat its count of `slots`, for its next positions."""
         rows, steps = np.nonzero(np.arange(counts.max()) < counts[:, None])

@@ -1,8 +1,9 @@
 """vLLM inside the worker's own process. Neighbouring ranks form a tensor-parallel engine and get the same rows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -63,6 +64,10 @@ class VllmRollout:
                 completions.append(pending.completion(output.finish_reason))
         report_progress()
         return completions
+
+    def drawn_since(self, starts: Mapping[int, int]) -> Iterator[tuple[int, np.ndarray]]:
+        for id, name in self._submitted.items():
+            yield id, self._unfinished[id].since(starts.get(id, 0), vllm_setup.drawn_so_far(self._engine, name)[0])
 
     def abort(self, ids: Iterable[int]) -> list[Completion]:
         aborted = dict.fromkeys(one for one in ids if one in self._unfinished)

@@ -7,6 +7,7 @@ from verl_lite.batch import Batch
 from verl_lite.batch.partition import rows_by
 from verl_lite.config.schema import Config
 from verl_lite.errors import StoppedError
+from verl_lite.reward.results import plain
 from verl_lite.run import names
 from verl_lite.run.run_folder import RunFolder
 from verl_lite.tracking.console import Console
@@ -42,8 +43,12 @@ class Recorder:
     def responses(self, step: int, batch: Batch, split: str) -> None:
         validates = split == "val"
         wanted = max(SAMPLES_KEPT[split], self._trainer.log_val_generations if validates else 0)
-        samples = [self._sample(batch, rows[0]) for rows in rows_by(batch, "group")[:wanted]]
-        kept = samples[: SAMPLES_KEPT[split]]
+        firsts = [rows[0] for rows in rows_by(batch, "group")[:wanted]]
+        samples = [self._sample(batch, row) for row in firsts]
+        kept = [
+            sample | self._turns(batch, row)
+            for sample, row in zip(samples[: SAMPLES_KEPT[split]], firsts, strict=False)
+        ]
         self._folder.append(names.SAMPLES, ({"step": step, "split": split} | sample for sample in kept))
         if validates:
             self.console.remember_answers([prompt.messages[-1]["content"] for prompt in _prompts(batch)], kept)
@@ -65,10 +70,21 @@ class Recorder:
         prompt = self._tokenizer.decode(batch["prompt_ids"][row].tolist(), skip_special_tokens=True)
         return {"input": prompt, "output": batch["output"][row], "score": float(batch["score"][row])}
 
+    def _turns(self, batch: Batch, row: int) -> dict[str, Any]:
+        record = batch["trajectory"][row].interaction
+        return {"turns": record.messages} if record else {}
+
     def _dump(self, step: int, batch: Batch, row: int) -> dict[str, Any]:
         ids = {name: batch[name][row].tolist() for name in ("prompt_ids", "response_ids")}
         line = {"uid": f"{step}-{batch['group'][row]}", "step": step} | self._sample(batch, row) | ids
-        return line | {name: value for name, value in batch["extras"][row].items() if name not in line}
+        trajectory = batch["trajectory"][row]
+        mask = trajectory.loss_mask.astype(int).tolist()
+        episode = {
+            "response_mask": mask,
+            "messages": plain(trajectory.messages),
+            "finish_reason": trajectory.finish_reason,
+        }
+        return line | episode | {name: value for name, value in batch["extras"][row].items() if name not in line}
 
 
 def _prompts(batch: Batch) -> list[Any]:

@@ -24,9 +24,10 @@ def absolute_source(source: str) -> str:
     return str(Path(source.removeprefix("file://")).expanduser().absolute())
 
 
-def import_source(source: str, key: str) -> ModuleType:
-    """`key` is the setting that named it."""
+def import_source(source: str, key: str, beside: Path | None = None) -> ModuleType:
+    """`key` is the setting that named it. A module may also be in the folder `beside`."""
     provide_verl()
+    sys.path += [str(beside)] if beside else []
     if source.startswith(MODULE_PREFIX):
         return _import_module(source.removeprefix(MODULE_PREFIX).replace("/", "."), key)
     if not Path(source).is_file():

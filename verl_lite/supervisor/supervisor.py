@@ -270,8 +270,11 @@ class Supervisor:
 
     def _fail_all(self, error: Exception) -> None:
         calls = [*self._under_way.values(), *itertools.chain(*self._queues)]
-        for container in (self._under_way, *self._queues, *(process.seconds for process in self._processes)):
-            container.clear()
+        self._under_way.clear()
+        for queue in self._queues:
+            queue.clear()
+        for process in self._processes:
+            process.seconds.clear()
         self._retire(self._processes)
         self._abort_with = None
         for call in calls:

@@ -133,7 +133,7 @@ class AnnouncingLoop(asyncio.SelectorEventLoop):
 
 
 async def call_without_blocking(function: Callable[[], Any], thread: ThreadPoolExecutor | None = None) -> Any:
-    """For a handler: await an `async def`, and run anything else in a thread that the driver knows to be this call's."""
+    """Await an `async def`, and run anything else in a thread that the driver knows to be the current call's."""
     loop = asyncio.get_running_loop()
     assert isinstance(loop, AnnouncingLoop)
     result = function() if inspect.iscoroutinefunction(function) else await loop.in_thread(function, thread)
@@ -204,7 +204,9 @@ def main() -> None:
         handler, facts = program.load()
     except BaseException as error:
         is_plain = isinstance(error, UnusableProgramError)
-        return channel.send("unusable", detail=str(error) if is_plain else f"importing the file {describe_error(error)}")
+        return channel.send(
+            "unusable", detail=str(error) if is_plain else f"importing the file {describe_error(error)}"
+        )
     channel.send("ready", detail=facts)
     Worker(channel, handler, loop, stacks_fd).serve()
 

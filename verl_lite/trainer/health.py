@@ -37,8 +37,9 @@ class HealthCheck:
 
     def __init__(self) -> None:
         self._steps_with: Counter[str] = Counter()
+        self._has_called = False
 
-    def observe(self, metrics: dict[str, float]) -> None:
+    def observe(self, metrics: dict[str, float], is_last: bool = False) -> None:
         score, gap = metrics["critic/score/max"], metrics.get("training/rollout_log_probs_diff_mean", 0)
         is_fresh = not metrics.get("training/off_policy/trajectory_staleness_worst/max")  # Older weights do differ.
         self._note(
@@ -50,6 +51,13 @@ class HealthCheck:
             "cut off", metrics["response_length/clip_ratio"] >= 0.9, 5,
             "For 5 steps, nearly all responses were cut off at data.max_response_length. "
             "Raise it if they need an ending to score.",
+        )  # fmt: skip
+        self._has_called |= metrics.get("tools/call_frequency", 0) > 0
+        self._note(
+            "no calls", "tools/call_frequency" in metrics and not self._has_called,
+            min(3, self._steps_with["no calls"] + 1) if is_last else 3,
+            "No tool has been called so far. Read some turns in samples.jsonl, and check that the model writes calls "
+            f"as {ROLLOUT}.multi_turn.format reads them, and that the prompts give it a reason to.",
         )  # fmt: skip
         self._note(
             "drift", is_fresh and gap > 0.15, 1,

@@ -56,7 +56,7 @@ class TrainingLoop:
             if stop.signal_number or self._is_due(trainer.save_freq):  # It comes first, because the rest can fail.
                 self._save(metrics, watch)
             self._recorder.responses(state.step, batch, "train")
-            self._health.observe(metrics)
+            self._health.observe(metrics, is_finished(self._context, state))
             if state.validation_pending and not self._must_stop(stop):
                 self._validate_step(metrics, watch)
             if stopping := self._must_stop(stop):

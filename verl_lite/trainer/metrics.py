@@ -46,13 +46,35 @@ def batch_metrics(batch: Batch, context: RunContext) -> dict[str, float]:
     for name, limit in (("prompt", config.data.max_prompt_length), ("response", config.data.max_response_length)):
         lengths = spreads[f"{name}_length"] = batch[f"{name}_ids"].lengths
         metrics[f"{name}_length/clip_ratio"] = float((lengths == limit).mean())
+    metrics["perf/total_num_tokens"] = int(spreads["prompt_length"].sum() + spreads["response_length"].sum())
+    if context.inputs.agent:
+        spreads["response_length"] = mask.where(mask).lengths
+        metrics |= episode_metrics(batch)
     metrics |= _spreads(spreads)
     if unknown := int((batch["response_ids"].values >= context.vocabulary_size).sum()):
         metrics["response/unknown_tokens"] = unknown
     if config.uses_critic:
         unexplained = (per_token["returns"] - per_token["values"]).var()
         metrics["critic/vf_explained_var"] = float(1 - unexplained / (per_token["returns"].var() + 1e-5))
-    metrics["perf/total_num_tokens"] = int(spreads["prompt_length"].sum() + spreads["response_length"].sum())
+    return metrics
+
+
+def episode_metrics(batch: Batch) -> dict[str, float]:
+    """For runs with tools or an environment."""
+    records, endings = (
+        [one.interaction for one in batch["trajectory"]],
+        [one.finish_reason for one in batch["trajectory"]],
+    )
+    names = ("num_turns", "seconds", "calls", "failed_calls", "cut_results", "restarts")
+    turns, seconds, calls, failed, cut, restarts = (np.array([getattr(one, name) for one in records]) for name in names)
+    metrics = _spreads({"num_turns": turns, "training/num_turns": turns, "timing_s/agent_loop/tool_calls": seconds})
+    metrics["response_length/clip_ratio"] = endings.count("length") / len(batch)
+    metrics["episodes/max_turns_ratio"] = endings.count("max_turns") / len(batch)
+    metrics["episodes/restarted"] = int(np.count_nonzero(restarts))
+    if any(record.has_tools for record in records):
+        metrics["tools/call_frequency"] = float(calls.mean())
+        metrics["tools/failure_frequency"] = float(failed.sum() / max(calls.sum(), 1))
+        metrics["tools/truncation_frequency"] = float(cut.sum() / max(calls.sum(), 1))
     return metrics
 
 
@@ -81,7 +103,8 @@ def _spreads(series: dict[str, np.ndarray]) -> dict[str, float]:
 
 def validation_metrics(batch: Batch, n: int) -> dict[str, float]:
     """By data source. The core metric is `acc` where the reward gives one."""
-    metrics = {}
+    records = [one.interaction for one in batch["trajectory"] if one.interaction]
+    metrics = _spreads({"val-aux/num_turns": np.array([one.num_turns for one in records])}) if records else {}
     sources = np.array([prompt.data_source for prompt in batch["prompt"]])
     for source in dict.fromkeys(sources.tolist()):
         part = batch.select("group", "score", "extras").take(np.flatnonzero(sources == source))

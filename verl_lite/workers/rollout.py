@@ -19,6 +19,7 @@ from verl_lite.rollout.graphs import CudaGraphs
 from verl_lite.rollout.hf import HfRollout
 from verl_lite.rollout.interface import Completion, Request, RolloutEngine, Sampling, generate
 from verl_lite.rollout.pooled_decoder import PooledDecoder
+from verl_lite.rollout.stop_strings import StopStrings
 from verl_lite.rollout.trials import FastPaths
 from verl_lite.rollout.vllm import VllmRollout
 from verl_lite.workers.role import Role
@@ -43,10 +44,11 @@ class Rollout(Role):
         self._model, self._settings = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
         if plan.rollout.is_separate:
             self._settings = self._settings.model_copy(update={"free_cache_engine": False})
-        self._source = source
+        self._source, self._stop_tokens = source, set[int]()
         self._tokenizer = load_tokenizer(self._model.tokenizer_path or self._model.path, self._model.trust_remote_code)
+        self._stop_strings = StopStrings(self._settings.stop, self._tokenizer) if self._settings.stop else None
         self._engine_ranks = None
-        if (size := self._settings.tensor_model_parallel_size) > 1 and plan.rollout.prompts_ahead:
+        if (size := self._settings.tensor_model_parallel_size) > 1 and plan.rollout.answers_early:
             self._engine_ranks = dist.new_subgroups(size, backend="gloo")[0]
 
     @register(slow=True)
@@ -88,9 +90,12 @@ class Rollout(Role):
         memory.reset_peak(self.device)
         start, done = time.perf_counter(), list[Completion]()
         self._engine.add(orders.added)
+        self._stop_tokens.update(*(request.sampling.stop_tokens for request in orders.added))
         self._engine.abort(orders.aborted)
+        if self._stop_strings:
+            self._stop_strings.forget(orders.aborted)
         while self._engine.unfinished:
-            done += self._engine.step()
+            done += self._stop_strings.step(self._engine) if self._stop_strings else self._engine.step()
             if math.isfinite(seconds) and self._engine_agrees(time.perf_counter() - start > seconds):
                 break
         batch = _as_batch(done).with_columns(output=np.array([self._decode(one) for one in done], object))
@@ -112,7 +117,7 @@ class Rollout(Role):
     def _decode(self, completion: Completion) -> str:
         if not self.config.reward.keep_special_tokens:
             return self._tokenizer.decode(completion.tokens.tolist(), skip_special_tokens=True)
-        tokens = completion.tokens[:-1] if completion.finish_reason == "stop" else completion.tokens
+        tokens = completion.tokens[:-1] if completion.tokens[-1] in self._stop_tokens else completion.tokens
         return self._tokenizer.decode(tokens.tolist(), skip_special_tokens=False)
 
 

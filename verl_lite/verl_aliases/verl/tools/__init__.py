@@ -1,0 +1,1 @@
+"""What verl's tools are written against."""
