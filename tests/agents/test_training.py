@@ -6,10 +6,11 @@ import pytest
 from transformers import AutoModelForSequenceClassification
 
 from tests import plain
-from tests.agents.chat import MULTI_TURN, USER_CODE, WORDS, environment, save_secrets, verl_tool
+from tests.agents.chat import MULTI_TURN, USER_CODE, WORDS, environment, save_chat_model, save_secrets, verl_tool
 from tests.runs import ACTOR, ASYNC_MODES, MODEL, ROLLOUT, ahead, relative_gap
-from tests.tiny import EOS, save_model
+from tests.tiny import EOS
 from verl_lite import ToolError
+from verl_lite.episodes.requests import Requests
 from verl_lite.report import write_report
 
 GAP = "training/rollout_log_probs_diff_max"
@@ -47,7 +48,7 @@ def test_grpo_where_a_groups_contexts_differ(layout, train, chat):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_ppo_with_entropy_and_kl(layout, train, chat, samples, tmp_path):
-    critic = save_model(tmp_path, seed=1, auto_class=AutoModelForSequenceClassification, num_labels=1, vocab_size=len(WORDS))
+    critic = save_chat_model(tmp_path, seed=1, auto_class=AutoModelForSequenceClassification, num_labels=1)
     workers, settings = LAYOUTS[layout]
     ppo = ["algorithm={adv_estimator: gae, gamma: 0.9, lam: 0.8}", f"critic.model.path={critic}", "critic.optim.clip_grad=1e9"]
     ppo += [f"{ACTOR}={{entropy_coeff: 0.2, use_kl_loss: true, kl_loss_coef: 0.3, kl_loss_type: kl}}"]
@@ -131,3 +132,16 @@ def test_stop_strings_in_a_single_turn(train):
         assert line["response_ids"] == ids[:end] and line["response_mask"] == [1] * end
         assert line["finish_reason"] == ("stop" if end < 40 or ids[-1] == EOS else "length")
     assert free != stopped
+
+
+def test_episodes_do_not_wait_for_each_other_and_stay_with_their_engine(train, chat, tmp_path, monkeypatch):
+    sent, orders = [], Requests._orders
+    monkeypatch.setattr(Requests, "_orders", lambda self: sent.append(found := orders(self)) or found)
+    rows = f"data.train_files={save_secrets(tmp_path / 'rows.jsonl', 8)}"
+    run = train(*chat, *environment("Waits", flag=tmp_path / "flag"), rows, *ONE_STEP, f"{ROLLOUT}.n=2", workers=2)
+    assert run.metrics[0]["num_turns/min"] == 6
+    by_engine = [[request for call in sent for request in call[engine].added] for engine in (0, 1)]
+    for requests in by_engine:
+        assert requests and all(request.keep_cache for request in requests)
+        first = min(len(request.prompt) for request in requests)
+        assert len(requests) == 3 * sum(len(request.prompt) == first for request in requests)

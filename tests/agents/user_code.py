@@ -155,3 +155,21 @@ def said_the_secret(messages, ground_truth):
 def report(solution_str, extra_info, messages):
     known = {name: extra_info.get(name) for name in ("tool_rewards", "num_turns", "looks", "unreleased")}
     return {"score": 2.0, "seen": solution_str, "roles": [message["role"] for message in messages]} | known
+
+
+class Waits:
+    """The episodes with the secret "a" go on only when another one has ended, two turns later."""
+
+    def __init__(self, flag):
+        self.flag, self.turns = Path(flag), 0
+
+    def reset(self, ground_truth):
+        self.waits = ground_truth == "a"
+
+    def step(self, reply):
+        self.turns += 1
+        while self.waits and not self.flag.exists():
+            time.sleep(0.05)
+        if self.turns == 3:
+            self.flag.touch()
+        return "b", 0, self.turns == 3
