@@ -3,7 +3,7 @@ data:
   train_files: ${configs_dir:}/tasks/calculator/train.jsonl
   val_files: ${configs_dir:}/tasks/calculator/test.jsonl
   train_batch_size: 4
-  max_prompt_length: 64
+  max_prompt_length: 96
   max_response_length: 48
 actor_rollout_ref:
   model:
@@ -14,6 +14,7 @@ actor_rollout_ref:
     optim: {lr: 2.0e-5}
   rollout:
     n: 8
+    val_kwargs: {do_sample: true, temperature: 1.0, n: 2}
     multi_turn:
       function_tool_path: ${configs_dir:}/tasks/calculator/tools.py
       format: brackets
@@ -28,5 +29,5 @@ reward:
 trainer:
   project_name: laptop
   experiment_name: calculator
-  total_training_steps: 24
-  test_freq: 12
+  total_training_steps: 16
+  test_freq: 16

@@ -29,6 +29,8 @@ CHATML = (
 FAMILIES = {
     **dict.fromkeys(("qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "smollm2"), CHATML),
     "llama3_1": ("<|eot_id|> <|eom_id|>", "<|start_header_id|> <|end_header_id|> <|python_tag|>", ""),
+    "phi3": ("<|end|> <|endoftext|>", "<|user|> <|assistant|>", ""),
+    "glm4_7": ("<|user|> <|observation|>", "<|assistant|> <|system|> [gMASK] <sop>", CHATML[2]),
     "gemma3": ("<end_of_turn> <eos>", "<start_of_turn>", ""),
     "glm4moe": ("<|user|> <|observation|>", "<|assistant|> <|system|> [gMASK] <sop>", CHATML[2]),
     "gptoss": ("<|return|> <|call|>", "<|start|> <|end|> <|channel|> <|message|> <|constrain|>", ""),
@@ -48,7 +50,7 @@ def tokenizer_of(family):
     bpe.add_tokens([AddedToken(token, normalized=False) for token in added])
     bpe.add_special_tokens([*stops, *special])
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=bpe, chat_template=template, bos_token="<bos>", eos_token=stops[0]
+        tokenizer_object=bpe, chat_template=template, bos_token="<bos>", eos_token=stops[-1]
     )
 
 

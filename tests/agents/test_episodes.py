@@ -9,6 +9,9 @@ import pytest
 from tests.agents.chat import USER_CODE, verl_tool
 from tests.runs import alive, wait_until
 from verl_lite import ToolError
+from verl_lite.supervisor.calls import Call, Session
+from verl_lite.tools.calls import ToolCall
+from verl_lite.tools.setup import start_supervisor
 
 END = "<|im_end|>"
 DONE, GO_ON, WIN = f"Done{END}", ["Go on", 0.25, False], [None, 1, True]
@@ -40,14 +43,15 @@ def test_a_bad_call_is_answered_and_counted(play, warnings):
         call("<|im_start|>"): "There is no tool .* The tools are: add, echo",
         "<tool_call>{'name'}</tool_call>": "could not be read",
         call("add", b="x", c=1): "a: Missing required argument; b: Input should be a valid integer.*; c: Unexpected",
+        call("act", how="huge"): "act raised ValueError: Exceeds the limit",
         call("act", how="raise"): "act raised KeyError: 'oops'",
     }
     trajectory = play().run(*(text + END for text in answers), DONE)
     for result, pattern in zip(results(trajectory), answers.values(), strict=True):
         assert re.search(pattern, result), result
     record = trajectory.interaction
-    assert (record.calls, record.failed_calls, record.num_turns, trajectory.finish_reason) == (6, 4, 14, "stop")
-    assert "in misbehave" in warnings.text and "oops" not in trajectory.text
+    assert (record.calls, record.failed_calls, record.num_turns, trajectory.finish_reason) == (7, 5, 16, "stop")
+    assert "The tool act raised ValueError" in warnings.text and "oops" not in trajectory.text
 
 
 def test_calls_past_the_cap_of_a_turn_do_not_vanish(play):
@@ -110,14 +114,17 @@ def test_verls_tools_work_without_verl(play, tmp_path):
 
 def test_an_environments_observations_and_rewards(play):
     two = [{"role": "system", "content": "Note"}, {"role": "user", "content": "Well?"}]
-    game = play(tools=False, environment={})
+    game = play(tools=False, environment={"kwargs": {"deck": [2, 3]}})
+    game.run(DONE, script=[WIN])
     trajectory = game.run(*[DONE] * 4, script=[GO_ON, [two, None, False], [None, 0.5, False], ["Unseen", 1, True]])
     roles = ["user", "assistant", "user", "assistant", "system", "user", "assistant", "assistant"]
     assert [message["role"] for message in trajectory.messages] == roles
     expected = game.tokenizer.apply_chat_template(trajectory.messages, tokenize=False)
     assert game.tokenizer.decode([*trajectory.prompt.ids, *trajectory.tokens]) + "\n" == expected
     assert (trajectory.interaction.reward, trajectory.text) == (1.75, "Done\nDone\nDone\nDone")
-    other = game.run(DONE, f"a{END}", environment="Riddle", reward_model={"ground_truth": "a"})
+    other = play(tools=False, environment={}).run(
+        DONE, f"a{END}", environment="Riddle", reward_model={"ground_truth": "a"}
+    )
     assert other.interaction.reward == 1
 
 
@@ -212,3 +219,16 @@ def test_a_file_that_serves_as_tools_and_environment_is_imported_once(play, tmp_
     (tmp_path / "log").unlink()
     game.run(DONE, script=[WIN])
     assert (tmp_path / "log").read_text() == "1\n"
+
+
+def test_a_thread_that_an_async_tool_started_is_blamed_on_that_call(play):
+    scripts = [((call("offload", how=how) + END, DONE), {}) for how in ("slow", "spin")]
+    with pytest.raises(ToolError, match=r"(?s)still running.*in misbehave.*row 2 "):
+        play(timeout_s=1.5, num_workers=1).run_all(scripts)
+
+
+def test_two_calls_of_a_session_that_runs_alone_share_its_process(play):
+    supervisor, session = start_supervisor(play(num_workers=1).config), Session(alone=True)
+    supervisor.submit(calls := [Call(("call", 0, ToolCall("add", {"a": a}), {}), session) for a in (1, 2)])
+    assert [one.future.result(30).text for one in calls] == ["1", "2"]
+    supervisor.close()

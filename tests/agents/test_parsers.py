@@ -7,7 +7,9 @@ TYPES = {"a": {"type": "integer"}, "text": {"type": "string"}}
 SCHEMAS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": TYPES}}}]
 EXPECTED = ToolCall("f", {"a": 1, "text": "007"})
 JSON = '{"a": 1, "text": "007"}'
+DEEP = '{"name": "f", "arguments": {"a": ' + "[" * 600 + "]" * 600 + "}}"
 CALLS = [
+    ("hermes", r'<tool_call>{"function": {"name": "f", "arguments": "{\"a\": 1, \"text\": \"007\"}"}}</tool_call>'),
     ("hermes", f'<tool_call>\n{{"name": "f", "arguments": {JSON}}}\n</tool_call>'),
     ("hermes", r'<tool_call>{"name": "f", "arguments": "{\"a\": 1, \"text\": \"007\"}"}</tool_call>'),
     (
@@ -53,7 +55,9 @@ def test_a_call_that_breaks_off_is_an_error_and_never_an_exception(format, call)
     assert calls_in(format, call[:-1])[0].error
 
 
-@pytest.mark.parametrize("body", ["", "nonsense", "[1]", '{"name": 3}', '{"name": "f", "arguments": [1]}', "[" * 9999])
+@pytest.mark.parametrize(
+    "body", ["", "nonsense", "[1]", '{"name": 3}', '{"name": "f", "arguments": [1]}', "[" * 9999, DEEP]
+)
 def test_a_malformed_call_does_not_spoil_the_one_before_it(body):
     calls = calls_in("hermes", f"{CALLS[0][1]}<tool_call>{body}</tool_call>")
     assert calls[-1].error and (calls[:-1] == [EXPECTED] or len(body) > 9000)
@@ -72,3 +76,8 @@ def test_a_tokenizers_own_response_template():
     parser = Parser("tokenizer", "model:", {"start_anchor": "model:", "fields": fields})
     assert parser.parse(f'Well <<{{"name": "f", "arguments": {JSON}}}>>', SCHEMAS).calls == [EXPECTED]
     assert parser.parse("<<{>>", SCHEMAS).calls[0].error
+
+
+@pytest.mark.parametrize("tag", ["<think>", "</think>"])
+def test_reasoning_tags_inside_an_argument_are_text(tag):
+    assert calls_in("hermes", "<think>a</think>" + CALLS[1][1].replace("007", tag))[0].arguments["text"] == tag

@@ -55,7 +55,10 @@ def test_tool_files_that_are_refused(source, expected, check, tmp_path):
 
 @pytest.mark.parametrize(
     ("columns", "expected"),
-    [({"environment": ["Riddle", "Maze"]}, "row 2 names the environment 'Maze'"), ({"agent_name": ["mine"]}, "agent loop")],
+    [
+        ({"environment": ["Riddle", "Maze"]}, "row 2 names the environment 'Maze'"),
+        ({"agent_name": ["mine"]}, "agent loop"),
+    ],
 )
 def test_rows_that_are_refused(columns, expected, check, tmp_path):
     with pytest.raises(RefusedError, match=expected):
@@ -65,8 +68,11 @@ def test_rows_that_are_refused(columns, expected, check, tmp_path):
 def test_the_tools_count_toward_the_prompts_length_and_verls_keys_are_taken(check, tmp_path):
     (path := tmp_path / "tools.py").write_text(SCHEMA)
     settings = [f"{MULTI_TURN}={{enable: true, function_tool_path: {path}}}", f"data.function_tool_path={path}"]
-    settings += [f"{ROLLOUT}.agent.default_agent_loop=tool_agent", f"{MULTI_TURN}.tokenization_sanity_check_mode=disable"]
+    settings += [
+        f"{ROLLOUT}.agent.default_agent_loop=tool_agent",
+        f"{MULTI_TURN}.tokenization_sanity_check_mode=disable",
+    ]
     assert len(check(*settings).context.inputs.train[0].ids) == 1 + len(check().context.inputs.train[0].ids)
     with pytest.raises(RefusedError, match="does not show their results"):
-        template = "{{ tools[0].function.name if tools }} {% for m in messages if m.role != \"tool\" %}{{ m.content }} {% endfor %}"
+        template = '{{ tools[0].function.name if tools }} {% for m in messages if m.role != "tool" %}{{ m.content }} {% endfor %}'
         check(*settings, f"{MODEL}.custom_chat_template='{template}'")

@@ -18,7 +18,7 @@ FORMATS = {
     "gptoss": "gpt-oss",
 }
 # After a user's message, these drop or change the reasoning of earlier turns, or the token that ended them.
-REWRITE_AT_A_USER = {"qwen3_5_think", "qwen3_5_nothink", "gptoss"}
+REWRITE_AT_A_USER = {"qwen3_5_think", "qwen3_5_nothink", "gptoss", "glm4_7"}
 
 
 def call(name, **arguments):
@@ -46,7 +46,7 @@ def assert_equals_the_rendering(trajectory, tokenizer, whole, turns):
     for turn in turns:
         before, _, rest = rest.rpartition(turn) if turn is turns[-1] else rest.partition(turn)
         expected += [*tokenizer.encode(before), *tokenizer.encode(turn)]
-    assert ids == expected and rest in ("", "\n")
+    assert ids == expected and rest in ("", "\n", "\n<|endoftext|>")
     assert tokenizer.decode(trajectory.tokens[trajectory.loss_mask]) == "".join(turns)
 
 
@@ -152,5 +152,12 @@ def test_text_from_outside_cannot_forge_a_control_token(family, play):
 
 
 def test_a_format_that_the_template_does_not_write_warns(play, warnings):
+    assert play("glm4_7").setup.parser.format == "glm" and not warnings.text
     play("glm4moe", format="hermes")
     assert "multi_turn.format=glm" in warnings.text
+
+
+def test_two_messages_of_the_user_where_the_roles_must_alternate(play):
+    game, two = play("gemma3", tools=False, environment={}), [{"role": "user", "content": text} for text in "xy"]
+    trajectory = game.run("One", "Two", script=[[two, 0, False], [None, 0, True]])
+    assert "user\nx\n\ny<end_of_turn>" in game.tokenizer.decode(trajectory.tokens)

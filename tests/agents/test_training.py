@@ -50,7 +50,11 @@ def test_grpo_where_a_groups_contexts_differ(layout, train, chat):
 def test_ppo_with_entropy_and_kl(layout, train, chat, samples, tmp_path):
     critic = save_chat_model(tmp_path, seed=1, auto_class=AutoModelForSequenceClassification, num_labels=1)
     workers, settings = LAYOUTS[layout]
-    ppo = ["algorithm={adv_estimator: gae, gamma: 0.9, lam: 0.8}", f"critic.model.path={critic}", "critic.optim.clip_grad=1e9"]
+    ppo = [
+        "algorithm={adv_estimator: gae, gamma: 0.9, lam: 0.8}",
+        f"critic.model.path={critic}",
+        "critic.optim.clip_grad=1e9",
+    ]
     ppo += [f"{ACTOR}={{entropy_coeff: 0.2, use_kl_loss: true, kl_loss_coef: 0.3, kl_loss_type: kl}}"]
     run = train(*chat, *environment("Chatty"), *ONE_STEP, *ppo, *settings, workers=workers)
     lines = run.responses()
@@ -77,7 +81,9 @@ LEARNING = [
 
 
 def test_it_learns_an_answer_that_is_only_in_an_observation(train, chat):
-    scores = [line.get("val-core/secret/reward/mean@1") for line in train(*chat, *environment("Riddle"), *LEARNING).metrics]
+    scores = [
+        line.get("val-core/secret/reward/mean@1") for line in train(*chat, *environment("Riddle"), *LEARNING).metrics
+    ]
     assert scores[0] <= 0.25 and scores[-1] >= 0.9
 
 
@@ -96,14 +102,18 @@ def test_what_the_reward_the_dumps_and_the_report_get(train, chat, tmp_path, cap
     for line in lines:
         roles = [message["role"] for message in line["messages"]]
         assert line["score"] == 2 + line.get("environment", 0) and line["roles"] == roles
-        assert line["tool_rewards"].count(0.25) >= (line["looks"] or 0) and line["num_turns"] == 2 * roles.count("assistant")
+        assert line["tool_rewards"].count(0.25) >= (line["looks"] or 0) and line["num_turns"] == 2 * roles.count(
+            "assistant"
+        )
         sampled = [WORDS[id] for id, counts in zip(line["response_ids"], line["response_mask"], strict=True) if counts]
         assert line["seen"].split() == [word for word in sampled if not re.fullmatch(r"<\w+>", word)]
         assert line["response_mask"][-1] and line["finish_reason"] in ("stop", "length")
     assert any(line["looks"] for line in lines) and {"environment" in line for line in lines} == {True, False}
     assert run.metrics[0]["tools/call_frequency"] > 0 < run.metrics[0]["timing_s/agent_loop/tool_calls/max"]
     turns = [turn for sample in run.lines("samples.jsonl") for turn in sample["turns"]]
-    assert write_report([run.folder]).read_text().count("<small>assistant") == [turn["role"] for turn in turns].count("assistant")
+    assert write_report([run.folder]).read_text().count("<small>assistant") == [turn["role"] for turn in turns].count(
+        "assistant"
+    )
 
 
 def test_a_run_that_never_calls_a_tool_warns(train, chat, tmp_path):

@@ -57,6 +57,12 @@ async def wait_forever(blocks: bool) -> str:
     await asyncio.sleep(600)
 
 
+@verl_lite.function_tool
+async def offload(how: str) -> str:
+    """Misbehaves in a thread of its own."""
+    return await asyncio.to_thread(misbehave, how)
+
+
 def misbehave(how):
     time.sleep(0.3 if how == "slow" else 0.1)
     match how:
@@ -72,6 +78,8 @@ def misbehave(how):
             sys.exit(0)
         case "raise":
             raise KeyError("oops")
+        case "huge":
+            return 9**9999
         case "flood":
             return "x" * 100_000_000
     return "fine"
@@ -85,7 +93,8 @@ def shout(text):
 class Scripted:
     """It returns what the row says, and notes each call in a file."""
 
-    def __init__(self, log=None):
+    def __init__(self, log=None, deck=None):
+        assert deck is None or deck.pop() == 3
         self.log, self.thread = log, threading.get_ident()
 
     def reset(self, extra_info):

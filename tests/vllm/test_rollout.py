@@ -128,8 +128,14 @@ print("greedy", list(result.outputs[0].token_ids))
 
 def test_episodes_with_several_turns_and_a_stop_string(train_on_vllm, tmp_path):
     settings = [*chat_overrides(tmp_path), *environment("Chatty"), f"{ROLLOUT}.stop=a"]
-    settings += [f"{ROLLOUT}.tensor_model_parallel_size=2", f"{MULTI_TURN}.max_turn_length=14", "data.max_response_length=90"]
+    settings += [
+        f"{ROLLOUT}.tensor_model_parallel_size=2",
+        f"{MULTI_TURN}.max_turn_length=14",
+        "data.max_response_length=90",
+    ]
     run = train_on_vllm(*settings, workers=2)
     assert [line[GAP] < 1e-3 and line["num_turns/min"] >= 4 for line in run.metrics] == [True] * 4
-    turns = [one["content"].split() for line in run.responses() for one in line["messages"] if one["role"] == "assistant"]
+    turns = [
+        one["content"].split() for line in run.responses() for one in line["messages"] if one["role"] == "assistant"
+    ]
     assert any("a" in turn for turn in turns) and not any("a" in turn[:-1] for turn in turns)

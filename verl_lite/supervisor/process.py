@@ -66,6 +66,10 @@ class UserProcess:
         return self.ready and (not self.seconds or (self._running is None and not self._unstarted))
 
     @property
+    def threads_at_work(self) -> int:
+        return len(self._thread_of)
+
+    @property
     def has_ended(self) -> bool:
         return self._hung_up or self._process.poll() is not None
 

@@ -125,6 +125,8 @@ class Supervisor:
         return self._lone if call.alone or (call.session and call.session.alone) else self._free
 
     def _hand_out(self) -> None:
+        for _ in range(len(self._lone)):  # Another call of the same session may have got a process meanwhile.
+            self._queue_of(self._lone[0]).append(self._lone.popleft())
         self._hand_out_pinned()
         self._hand_out_lone()
         shared = [process for process in self._processes if not (process.is_private or process.abandoned)]
@@ -224,6 +226,11 @@ class Supervisor:
         """An abandoned call that merely waits does no harm, so the calls and sessions beside it may finish first."""
         stack, does_harm = process.examine(number)
         limit = f"{self._limits.timeout_key}={self._limits.timeout_s:g}"
+        if does_harm and process.threads_at_work > 1:
+            stack += (
+                f"\nIt shared one GIL with {process.threads_at_work - 1} other calls. If they all compute, lower "
+                "max_concurrency."
+            )
         self._blame([number], f"was still running after {limit} and was killed{stack}", process, kill=does_harm)
 
     def _blame(self, numbers: list[int], reason: str, process: UserProcess, kill: bool) -> None:

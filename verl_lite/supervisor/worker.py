@@ -19,7 +19,7 @@ import threading
 import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -94,10 +94,9 @@ class AnnouncingLoop(asyncio.SelectorEventLoop):
                     channel.announce(None)
                 return super().select(timeout)
 
-        self._channel, self._threads, self._beats = channel, 0, False
+        self._channel, self._in_threads, self._beats = channel, set[asyncio.Future[Any]](), False
         super().__init__(Selector())
-        self.spare_threads = ThreadPoolExecutor(sys.maxsize)  # The supervisor limits the calls.
-        self.set_default_executor(self.spare_threads)
+        self.set_default_executor(ThreadPoolExecutor(sys.maxsize))  # The supervisor limits the calls.
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
         def announced() -> None:
@@ -107,36 +106,38 @@ class AnnouncingLoop(asyncio.SelectorEventLoop):
 
         return super().call_soon(announced, context=context)
 
-    async def in_thread(self, function: Callable[[], Any], thread: ThreadPoolExecutor | None) -> Any:
+    def run_in_executor(self, executor: Any, function: Any, *args: Any) -> "asyncio.Future[Any]":  # type: ignore[override]
+        """The driver learns which call a thread works for, also where the user's own code uses `asyncio.to_thread`."""
+        if (call := current_call.get()) is None or not isinstance(executor, ThreadPoolExecutor | None):
+            return super().run_in_executor(executor, function, *args)
+
         def announced() -> Any:
-            self._channel.send("thread", current_call.get(), threading.get_native_id())
+            self._channel.send("thread", call, threading.get_native_id())
             try:
-                return function()
+                return function(*args)
             except StopIteration as error:  # A future cannot hold it.
                 raise RuntimeError("StopIteration") from error
             finally:
-                self._channel.send("thread done", current_call.get())
+                self._channel.send("thread done", call)
 
-        self._threads += 1
+        self._in_threads.add(result := super().run_in_executor(executor, announced))
+        result.add_done_callback(self._in_threads.discard)
         if not self._beats:
             self._beats = bool(self.call_later(HEARTBEAT_S, self._beat))
-        try:
-            return await self.run_in_executor(thread or self.spare_threads, copy_context().run, announced)
-        finally:
-            self._threads -= 1
+        return result
 
     def _beat(self) -> None:
         """Silence tells the driver that one thread keeps the GIL."""
-        if self._threads:
+        if self._in_threads:
             self._channel.send("alive")
-        self._beats = bool(self._threads and self.call_later(HEARTBEAT_S, self._beat))
+        self._beats = bool(self._in_threads and self.call_later(HEARTBEAT_S, self._beat))
 
 
 async def call_without_blocking(function: Callable[[], Any], thread: ThreadPoolExecutor | None = None) -> Any:
-    """Await an `async def`, and run anything else in a thread that the driver knows to be the current call's."""
-    loop = asyncio.get_running_loop()
-    assert isinstance(loop, AnnouncingLoop)
-    result = function() if inspect.iscoroutinefunction(function) else await loop.in_thread(function, thread)
+    """Await an `async def`, and run anything else in a thread."""
+    if inspect.iscoroutinefunction(function):
+        return await function()
+    result = await asyncio.get_running_loop().run_in_executor(thread, function)
     return await result if inspect.isawaitable(result) else result
 
 

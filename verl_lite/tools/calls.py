@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from verl_lite.data.records import BadRow, check_nesting
+
 Message = dict[str, Any]
 Schema = dict[str, Any]  # A tool in OpenAI's form: {"type": "function", "function": {"name": ...}}.
 UNKNOWN = "unknown"
@@ -25,6 +27,10 @@ class ToolCall:
             return cls(UNKNOWN, error="The call could not be read. It needs a name and arguments, in valid syntax.")
         if not isinstance(arguments := value.get("arguments", value.get("parameters", {})), dict):
             return cls(name, error="The arguments must be a valid JSON object.")
+        try:
+            check_nesting(arguments)
+        except BadRow as error:
+            return cls(name, error=f"The call cannot be made: {error}.")
         return cls(name, arguments)
 
 

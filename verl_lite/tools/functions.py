@@ -50,9 +50,9 @@ class FunctionTool:
 
 
 def _is_a_rewarded_response(result: tuple[Any, ...]) -> bool:
-    """("right", 1.0) is one. A pair of coordinates is the response itself."""
+    """("right", 1.0) is one. ("Paris", 75) and a pair of coordinates are responses themselves."""
     is_response = isinstance(result[0], str | dict) or hasattr(result[0], "text")
-    return is_response and len(result) > 1 and isinstance(result[1], int | float | None)
+    return is_response and len(result) > 1 and isinstance(result[1], float | None)
 
 
 def function_tools(module: ModuleType) -> list[FunctionTool]:

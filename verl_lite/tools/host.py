@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from copy import deepcopy
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -88,18 +89,18 @@ class Host:
                 fields = plain(data.extra_fields)
             else:
                 response, reward = await tool(call.arguments)
+            text, reward = _text_of(response), float(reward or 0)
         except BadArgumentsError as error:
             return ToolResult.error(plain_text(error)[:LONGEST_ERROR])
         except Exception as error:
             reason = f"{call.name} raised {type(error).__name__}: {plain_text(error)}"
             return ToolResult.error(reason[:LONGEST_ERROR], report=describe_error(error))
-        text = _text_of(response)
         shown = _shortened(text, self._settings.max_tool_response_length, self._settings.tool_response_truncate_side)
-        return ToolResult(plain_text(shown), was_cut=shown is not text, reward=float(reward or 0), fields=fields)
+        return ToolResult(plain_text(shown), was_cut=shown is not text, reward=reward, fields=fields)
 
     async def reset(self, episode: int, name: str, row: dict[str, Any]) -> Observation:
         environment = self._environments[episode] = Environment(self._program.longest_observation)
-        return await environment.reset(self._classes[name], self._settings.environment.kwargs, row)
+        return await environment.reset(self._classes[name], deepcopy(self._settings.environment.kwargs), row)
 
     async def step(self, episode: int, reply: str) -> Observation:
         return await self._environments[episode].step(reply)

@@ -13,7 +13,8 @@ from verl_lite.tools.calls import UNKNOWN, Schema, ToolCall
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 UNREADABLE = ToolCall.read(None)
 UNCLOSED = ToolCall(UNKNOWN, error=f"The call does not end with {CLOSE}.")
-REASONING_START, REASONING_END = "<think>", "</think>"
+REASONING_START = "<think>"
+BLOCKS = re.compile(r"<think>.*?(?:</think>|\Z)|<tool_call>.*?(?:</tool_call>|\Z)|</think>", re.DOTALL)
 LLAMA_CALL = re.compile(r'<\|python_tag\|>|^\s*(?=\{\s*"(?:name|type)"\s*:.*"(?:parameters|arguments)"\s*:)', re.DOTALL)
 
 TEXT = {"content": "text", "content_args": {"strip": False}, "repeats": True}
@@ -81,12 +82,18 @@ class Parser:
         return ParsedTurn((before + content + after).rstrip(), calls)
 
     def split_reasoning(self, text: str) -> tuple[str, str, str]:
-        """The reasoning, the answer, and reasoning that never ends. Only calls in the answer are meant to be made."""
-        reasoning, end, rest = text.rpartition(REASONING_END)
-        if not end and self.opening.rstrip().endswith(REASONING_START):
-            return text, "", ""
-        answer, start, unfinished = rest.partition(REASONING_START)
-        return reasoning + end, answer, start + unfinished
+        """The reasoning, the answer, and any reasoning after a call. Only calls in the answer are meant to be made."""
+        opened = REASONING_START * self.opening.rstrip().endswith(REASONING_START)
+        start, end, has_called = 0, len(text), False
+        for block in BLOCKS.finditer(opened + text):
+            if block[0].startswith(OPEN):
+                has_called = True
+            elif has_called:
+                end = block.start() - len(opened)
+                break
+            else:
+                start = block.end() - len(opened)
+        return text[:start], text[start:end], text[end:]
 
     def _parse(self, text: str, schemas: list[Schema]) -> tuple[str, list[ToolCall]]:
         if self.format == "llama3_json":
@@ -120,6 +127,8 @@ def _parse_llama(text: str) -> tuple[str, list[ToolCall]]:
 
 def _read(value: Any) -> ToolCall:
     """Some models write the arguments as OpenAI's API does, as JSON inside a string."""
+    if isinstance(value, dict) and isinstance(value.get("function"), dict):
+        value = value["function"]
     if isinstance(value, dict) and isinstance(value.get("arguments"), str):
         with suppress(ValueError):
             value = value | {"arguments": json.loads(value["arguments"])}

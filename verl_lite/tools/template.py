@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from os.path import commonprefix
@@ -72,11 +73,7 @@ class ChatTemplate(PromptEncoder):
     def with_observation(self, row: Row, observation: list[Message]) -> list[int]:
         """The prompt's tokens, where an environment adds to it."""
         messages = [*row.messages, *map(self._defused, observation)]
-        try:
-            text = self.render(replace(row, messages=messages))
-        except BadRow:  # Some templates want the roles to alternate.
-            text = self.render(replace(row, messages=_joined_by_role(messages)))
-        first, *rest = text.split(BREAK)
+        first, *rest = _in_turns(lambda some: self.render(replace(row, messages=some)), messages).split(BREAK)
         return self.tokenize([first])[0] + self._encode(BREAK.join(rest))
 
     def between_turns(self, last_token: int, messages: list[Message], schemas: list[Schema]) -> list[int]:
@@ -87,12 +84,14 @@ class ChatTemplate(PromptEncoder):
         elif messages and messages[0]["role"] == "tool":
             called = messages[0].get("name", UNKNOWN)
         ending = self._encode(self._after_a_turn(called, None, schemas))
-        following = self._encode(self._after_a_turn(called, list(map(self._defused, messages)), schemas))
+        following = self._encode(
+            _in_turns(lambda some: self._after_a_turn(called, some, schemas), list(map(self._defused, messages)))
+        )
         ends = [place for place, token in enumerate(ending) if token in self.end_tokens]
-        start = (ends[-1] if ends else len(ending)) if called else 0  # The made-up call's own syntax comes first.
+        start = (ends[0] if ends else len(ending)) if called else 0  # The made-up call's own syntax comes first.
         if last_token in self.end_tokens:
             # GLM has no token that closes a turn. There, the model stops on the one that opens the next.
-            start = ends[-1] + 1 if ends else start + (following[start : start + 1] == [last_token])
+            start = ends[0] + 1 if ends else start + (following[start : start + 1] == [last_token])
         return following[start:]
 
     def decode_turn(self, tokens: list[int]) -> str:
@@ -165,7 +164,15 @@ class ChatTemplate(PromptEncoder):
 
 
 def _added(before: str, after: str) -> str:
-    return after.removeprefix(commonprefix([before, after]))  # noqa: RUF071
+    """It starts before a tag in which the two first differ, as <think> and </think> do."""
+    return after.removeprefix(re.sub(r"<[^<>]*$", "", commonprefix([before, after])))  # noqa: RUF071
+
+
+def _in_turns(render: Callable[[list[Message]], str], messages: list[Message]) -> str:
+    try:
+        return render(messages)
+    except BadRow:  # Some templates want the roles to alternate.
+        return render(_joined_by_role(messages))
 
 
 def _turn(content: str, name: str, arguments: dict[str, Any]) -> Message:
