@@ -15,7 +15,7 @@ setup: .venv/.installed
 
 # The tests read published chat templates from the TRL package, and never import it.
 .venv/.installed-dev: .venv/.installed
-	$(BIN)/python $(INSTALL) -c constraints.txt -e '.[test,lint,lora,math,tensorboard,wandb,mlflow]'
+	$(BIN)/python $(INSTALL) -c constraints.txt -e '.[test,lint,datasets,lora,math,tensorboard,wandb,mlflow]'
 	$(BIN)/python $(INSTALL) --no-deps trl==1.20.0
 	@touch $@
 

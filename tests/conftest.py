@@ -1,5 +1,5 @@
 import os
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import count
 
 import pytest
@@ -34,9 +34,9 @@ def warm_workers():
 
 
 @pytest.fixture(scope="session")
-def train_as_given(warm_workers):
-    """Runs the real trainer. With `fresh`, it starts workers of its own, as a user's run does."""
-    from verl_lite.trainer import deployment, ray_trainer
+def on_warm_workers(warm_workers):
+    """Within this context, the product takes the kept workers in place of new ones."""
+    from verl_lite.trainer import deployment
 
     start_workers = deployment.start_workers
 
@@ -46,9 +46,23 @@ def train_as_given(warm_workers):
             warm_workers[key] = start_workers(config, beside)
         return nullcontext(warm_workers[key])
 
-    def run(overrides, config_name="ppo_trainer", fresh=False):
+    @contextmanager
+    def reusing():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(deployment, "start_workers", start_workers if fresh else reuse_workers)
+            patch.setattr(deployment, "start_workers", reuse_workers)
+            patch.setattr("verl_lite.controller.cluster.left_as_found", nullcontext)
+            yield
+
+    return reusing
+
+
+@pytest.fixture(scope="session")
+def train_as_given(on_warm_workers):
+    """Runs the real trainer. With `fresh`, it starts workers of its own, as a user's run does."""
+    from verl_lite.trainer import ray_trainer
+
+    def run(overrides, config_name="ppo_trainer", fresh=False):
+        with nullcontext() if fresh else on_warm_workers():
             ray_trainer.RayPPOTrainer(load_config(overrides, config_name)).fit()
 
     return run

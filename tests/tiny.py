@@ -39,6 +39,11 @@ async def slow_for_g(solution_str, ground_truth, seconds=0.5):
     await asyncio.sleep(seconds * (ground_truth == "g"))
     return varied(solution_str)
 
+def in_parts(solution_str, ground_truth):
+    words = solution_str.split()
+    right = words[:1] == [ground_truth]
+    return {"score": varied(solution_str), "words": len(words), "acc": right, "pred": "".join(words[:1])}
+
 def constant(solution_str):
     return 0.35
 """

@@ -74,5 +74,5 @@ def test_the_tools_count_toward_the_prompts_length_and_verls_keys_are_taken(chec
     ]
     assert len(check(*settings).context.inputs.train[0].ids) == 1 + len(check().context.inputs.train[0].ids)
     with pytest.raises(RefusedError, match="does not show their results"):
-        template = '{{ tools[0].function.name if tools }} {% for m in messages if m.role != "tool" %}{{ m.content }} {% endfor %}'
+        template = '{{ tools }} {% for m in messages if m.role != "tool" %}{{ m.content }} {% endfor %}'
         check(*settings, f"{MODEL}.custom_chat_template='{template}'")

@@ -5,6 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from verl_lite.config.schema import DataConfig
+from verl_lite.data.files import read_files
 from verl_lite.data.prompts import load_prompts
 from verl_lite.data.tokenize import PromptEncoder
 
@@ -47,7 +48,9 @@ def load(tmp_path, chat_tokenizer):
             content = "".join(json.dumps(row) + "\n" for row in content)
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         config = DataConfig(**keys)
-        return load_prompts([str(tmp_path / name)], config, PromptEncoder(tokenizer, config), max_samples, seed)
+        return load_prompts(
+            read_files([str(tmp_path / name)], config), config, PromptEncoder(tokenizer, config), max_samples, seed
+        )
 
     return save_and_load
 

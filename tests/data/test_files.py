@@ -157,11 +157,11 @@ def test_lists_globs_and_home(tmp_path, monkeypatch, chat_encoder):
     for name in ["b/train.csv", "a/train.csv", "set [1].csv"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(f"prompt\n{name}\n")
-    prompts = load_prompts(["~/set [1].csv", "~/*/train.csv"], DataConfig(), chat_encoder)
+    prompts = load_prompts(read_files(["~/set [1].csv", "~/*/train.csv"], DataConfig()), DataConfig(), chat_encoder)
     assert [prompt.messages[0]["content"] for prompt in prompts] == ["set [1].csv", "a/train.csv", "b/train.csv"]
     assert prompts[2].origin == f"{tmp_path}/b/train.csv, row 1 (line 2)"
     with pytest.raises(DataError, match=r"No file matches .*\*\.parquet"):
-        load_prompts(["~/*.parquet"], DataConfig(), chat_encoder)
+        load_prompts(read_files(["~/*.parquet"], DataConfig()), DataConfig(), chat_encoder)
 
 
 def texts(prompts):
@@ -174,11 +174,11 @@ def test_a_folder_stands_for_its_shards(tmp_path, chat_encoder):
     clutter = dict.fromkeys(["README.md", "_SUCCESS", "_temporary/0.jsonl", ".cache/0.jsonl", "._c.csv"], b"?")
     folder.mkdir()
     with pytest.raises(DataError, match="No file matches"):
-        load_prompts([str(folder)], DataConfig(), chat_encoder)
+        load_prompts(read_files([str(folder)], DataConfig()), DataConfig(), chat_encoder)
     for name, content in (shards | clutter).items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
-    assert texts(load_prompts([str(folder)], DataConfig(), chat_encoder)) == ["a", "b", "c"]
+    assert texts(load_prompts(read_files([str(folder)], DataConfig()), DataConfig(), chat_encoder)) == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize("names", [("train.csv", "test.csv"), ("train/0.csv", "validation/0.csv")])
@@ -187,14 +187,14 @@ def test_a_folder_with_two_splits_is_refused(tmp_path, chat_encoder, names):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("prompt\na\n")
     with pytest.raises(DataError, match=r"mixes the splits .*'train'"):
-        load_prompts([str(tmp_path)], DataConfig(), chat_encoder)
+        load_prompts(read_files([str(tmp_path)], DataConfig()), DataConfig(), chat_encoder)
 
 
 @pytest.mark.parametrize("pattern", ["", "*", "**/*.parquet"])
 def test_partitioned_parquet_keeps_its_columns(tmp_path, chat_encoder, pattern):
     rows = {"prompt": ["a", "b", "c"], "data_source": ["openai/gsm8k", "a+b=c", None], "level": ["007", "1", "2"]}
     pq.write_to_dataset(pa.table(rows), tmp_path, partition_cols=["data_source", "level"])
-    prompts = load_prompts([str(tmp_path / pattern)], DataConfig(), chat_encoder)
+    prompts = load_prompts(read_files([str(tmp_path / pattern)], DataConfig()), DataConfig(), chat_encoder)
     read = sorted((prompt.messages[0]["content"], prompt.data_source, prompt.extra_info["level"]) for prompt in prompts)
     assert read == [("a", "openai/gsm8k", "007"), ("b", "a+b=c", "1"), ("c", "default", "2")]
 

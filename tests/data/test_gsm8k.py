@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from verl_lite.config.schema import DataConfig
+from verl_lite.data.files import read_files
 from verl_lite.data.gsm8k import prepare_gsm8k
 from verl_lite.data.prompts import load_prompts
 from verl_lite.errors import DataError
@@ -18,7 +19,9 @@ def test_the_written_rows_load_as_prompts(tmp_path, chat_encoder):
     for split in ("train", "test"):
         (tmp_path / f"{split}.jsonl").write_text(json.dumps(ROW))
     assert prepare_gsm8k(tmp_path / "out", tmp_path) == {"train.parquet": 1, "test.parquet": 1}
-    (prompt,) = load_prompts([str(tmp_path / "out" / "test.parquet")], DataConfig(), chat_encoder)
+    (prompt,) = load_prompts(
+        read_files([str(tmp_path / "out" / "test.parquet")], DataConfig()), DataConfig(), chat_encoder
+    )
     assert (prompt.data_source, prompt.ground_truth) == ("openai/gsm8k", "1200")
     assert prompt.extra_info == {"split": "test", "index": 0, **ROW}
     assert prompt.messages[0]["content"].startswith(ROW["question"])

@@ -15,7 +15,9 @@ import pytest
 from verl_lite.config.schema import RewardConfig
 from verl_lite.errors import ConfigError, RewardError
 from verl_lite.reward import pool as pool_module
-from verl_lite.reward.pool import RewardPool, RewardRequest, RewardResult, has_scorer
+from verl_lite.reward.arguments import RewardRequest
+from verl_lite.reward.pool import RewardPool, has_scorer
+from verl_lite.reward.results import RewardResult
 
 IMPORTS = "import asyncio, ctypes, os, signal, subprocess, sys, time\nfrom pathlib import Path\n"
 
@@ -346,8 +348,8 @@ def test_nothing_outlives_a_killed_driver(start_driver):
 def test_a_driver_that_ends_with_a_message_unread_leaves_no_traceback(make_pool, capfd):
     pool = make_pool("def compute_score(): return 1")
     scores(pool, "a")
-    (process,) = pool._supervisor._processes
-    process.assign(9, ("mine", "a", "7", {}, []))
+    (process,) = pool._runner._processes
+    process.assign(9, (0, requests("a")))
     process.send()
     process.abandon(9)
     eventually(lambda: select.select([process.socket], [], [], 0)[0] and b"idle" in process.socket.recv(999, MSG_PEEK))

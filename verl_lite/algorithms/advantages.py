@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -22,25 +23,34 @@ class AdvantageInputs:
     group: np.ndarray
     values: Ragged | None = None
     greedy_scores: np.ndarray | None = None
+    lookup: Callable[[str], Any] = dict[str, Any]().__getitem__
+
+    def __getitem__(self, name: str) -> Any:
+        """A per-token input that the estimator `needs`, or a reward component or a column for each response."""
+        return self.lookup(name)
 
     @cached_property
     def scores(self) -> np.ndarray:
         """The total reward of each response."""
         return self.token_rewards.row_sums()
 
-    def by_group(self, function: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+    def by_group(
+        self, function: Callable[[np.ndarray, np.ndarray], np.ndarray], scores: np.ndarray | None = None
+    ) -> np.ndarray:
         """`function(scores, lengths)` for each group. Where all scores are equal the result is exactly 0."""
         result, lengths = np.zeros(len(self.group)), self.token_rewards.lengths
+        scores = self.scores if scores is None else scores
         order = np.argsort(self.group, kind="stable")
         for rows in np.split(order, np.flatnonzero(np.diff(self.group[order])) + 1):
-            if np.ptp(self.scores[rows]) > 0:
-                result[rows] = function(self.scores[rows], lengths[rows])
+            rows = rows[~np.isnan(scores[rows])]  # A component need not apply to every response.
+            if len(rows) and np.ptp(scores[rows]) > 0:
+                result[rows] = function(scores[rows], lengths[rows])
         return result
 
 
 def estimate_advantages(inputs: AdvantageInputs, config: AlgorithmConfig) -> tuple[Ragged, Ragged]:
     """Advantages and returns for each token."""
-    result = estimators[config.adv_estimator](inputs, config)
+    result = estimators[config.adv_estimator](inputs, config, **config.adv_kwargs)
     if isinstance(result, tuple):
         return result
     if not isinstance(result, Ragged):
@@ -104,6 +114,16 @@ def gae(inputs: AdvantageInputs, config: AlgorithmConfig) -> tuple[Ragged, Ragge
 @register_adv_est("grpo")
 def grpo(inputs: AdvantageInputs, config: AlgorithmConfig) -> np.ndarray:
     return inputs.by_group(lambda scores, _: (scores - scores.mean()) / _deviation(scores, config))
+
+
+@register_adv_est("gdpo")
+def gdpo(inputs: AdvantageInputs, config: AlgorithmConfig) -> Ragged:
+    keys, rewards = config.gdpo_reward_keys or [], inputs.token_rewards
+    parts = [
+        inputs.by_group(lambda s, _: (s - s.mean()) / _deviation(s, config), inputs[key].astype(float)) for key in keys
+    ]
+    total = np.array(config.gdpo_reward_weights or [1.0] * len(keys)) @ np.array(parts)
+    return whiten(rewards.spread(total.astype(rewards.values.dtype)))
 
 
 @register_adv_est("grpo_passk")

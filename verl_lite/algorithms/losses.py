@@ -1,6 +1,7 @@
 """Losses as a term for each token. Weights from `aggregation.py` sum them, so no split of the batch changes them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -22,6 +23,13 @@ class PolicyInputs:
     mask: Tensor
     row: Tensor
     rows: int
+    named: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Tensor:
+        """For each token, an input that the loss `needs`."""
+        if name not in self.named:
+            raise KeyError(f"To read {name}, register the loss with needs=[{name!r}]")
+        return self.named[name]
 
     @property
     def log_ratio(self) -> Tensor:
@@ -91,6 +99,18 @@ def geo_mean(inputs: PolicyInputs, config: ActorConfig) -> TokenLoss:
 @register_policy_loss("gpg")
 def gpg(inputs: PolicyInputs, config: ActorConfig) -> TokenLoss:
     return -inputs.advantages * inputs.log_probs, {}
+
+
+@register_policy_loss("clip_cov")
+def clip_cov(inputs: PolicyInputs, config: ActorConfig) -> TokenLoss:
+    loss, _ = _pessimistic(inputs.ratio, inputs.advantages, config)
+    return loss * ~inputs["chosen"], {"pg_clipfrac": inputs["chosen"]}
+
+
+@register_policy_loss("kl_cov")
+def kl_cov(inputs: PolicyInputs, config: ActorConfig) -> TokenLoss:
+    gap = inputs.log_ratio.abs()
+    return -inputs.advantages * inputs.ratio + config.policy_loss.ppo_kl_coef * gap * inputs["chosen"], {"ppo_kl": gap}
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip_range: float) -> TokenLoss:

@@ -23,7 +23,7 @@ class Ragged:
     @classmethod
     def from_rows(cls, rows: Iterable[Any], dtype: DTypeLike) -> "Ragged":
         arrays = [np.asarray(row, dtype) for row in rows]
-        return cls.from_lengths(np.concatenate([np.empty(0, dtype), *arrays]), [len(array) for array in arrays])
+        return cls.from_lengths(np.concatenate(arrays or [np.empty(0, dtype)]), [len(array) for array in arrays])
 
     @classmethod
     def concat(cls, parts: Sequence["Ragged"], order: Sequence[int] | None = None) -> "Ragged":

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from verl_lite.cli.common import add_config_arguments, config_from, exit_code_of, parse
+from verl_lite.cli.evaluate import add_eval_arguments, evaluate
 from verl_lite.cli.submit import add_submit_arguments, submit
 from verl_lite.config.plan import describe_plan, plan_summary
 from verl_lite.errors import RefusedError
@@ -36,6 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     export.add_argument("--base-model", help="where the base model is now, if it has moved and is needed")
     export.add_argument("--trust-remote-code", action="store_true", help="allow the model's own code to run")
     export.set_defaults(run=_export)
+
+    evaluation = commands.add_parser("eval", help="sample and score checkpoints or models, and compare them")
+    add_eval_arguments(evaluation)
+    evaluation.set_defaults(run=evaluate)
 
     report = commands.add_parser("report", help="write report.html in the first run folder")
     report.add_argument("run_dirs", type=Path, nargs="+", metavar="RUN_DIR")

@@ -15,10 +15,11 @@ TRAIN_BATCH = "data.train_batch_size"
 def parallel_sizes(config: Config) -> Iterator[Violation]:
     passes = passes_in_use(config)
     shards = {"actor": f"{ACTOR}.fsdp_config", "critic": "critic.fsdp", "reward_model": f"{REWARD_MODEL}.fsdp"}
-    if not config.actor_rollout_ref.model.uses_lora:
+    shards["teacher"] = f"{REF}.fsdp_config"
+    if not config.actor_rollout_ref.reference_is_the_actor:
         shards["ref"] = f"{REF}.fsdp_config"
     keys = [*dict.fromkeys(one.ulysses for one in passes.values() if one.ulysses)]
-    keys += [f"{shards[name]}.fsdp_size" for name in passes if name in shards]
+    keys += dict.fromkeys(f"{shards[name]}.fsdp_size" for name in passes if name in shards)
     world = config.trainer.world_size
     for key in keys:
         size = value_of(config, key)
@@ -42,6 +43,8 @@ def tensor_parallel_size(config: Config) -> Iterator[Violation]:
 
 
 def mini_batches(config: Config) -> Iterator[Violation]:
+    if config.only_evaluates:
+        return
     batch, n = config.data.train_batch_size, config.actor_rollout_ref.rollout.n
     ranks_by_key = {
         keys.mini: plan_pass(config, keys).data_parallel if world_is_known(config) else 1
@@ -81,7 +84,7 @@ def _mini_batch_fault(config: Config, mini: int, ranks: int) -> str | None:
 
 
 def micro_batches(config: Config) -> Iterator[Violation]:
-    for keys in passes_in_use(config).values():
+    for keys in dict.fromkeys(passes_in_use(config).values()):
         local_key = f"{keys.micro}_per_gpu"
         size, local_size = value_of(config, keys.micro), value_of(config, local_key)
         if local_size is not None and local_size < 1:

@@ -54,7 +54,7 @@ class RolloutPlan:
 
 @dataclass(frozen=True)
 class Plan:
-    """`passes` holds those in use of: actor, log_prob, ref, critic, values, reward_model."""
+    """`passes` holds those in use of: actor, log_prob, ref, teacher, critic, values, reward_model."""
 
     world_size: int
     prompts: int
@@ -99,8 +99,9 @@ def _log_prob_keys(role: str, model: str) -> PassKeys:
 def passes_in_use(config: Config) -> dict[str, PassKeys]:
     passes = {"actor": _update_keys(ACTOR), "log_prob": _log_prob_keys(ROLLOUT, ACTOR)}
     if config.uses_reference:
-        # Under LoRA the reference is the actor with its adapter off, so it has the actor's layout.
-        passes["ref"] = _log_prob_keys(REF, ACTOR if config.actor_rollout_ref.model.uses_lora else REF)
+        passes["ref"] = _log_prob_keys(REF, ACTOR if config.actor_rollout_ref.reference_is_the_actor else REF)
+    if config.distillation.enabled:
+        passes["teacher"] = _log_prob_keys(REF, REF)
     if config.uses_critic:
         critic = passes["critic"] = _update_keys("critic")
         passes["values"] = PassKeys(

@@ -93,7 +93,13 @@ class ModelConfig(PretrainedConfig):
 
 
 class PolicyLossConfig(Section):
-    loss_mode: str = key("vanilla", "`vanilla`, `gspo`, `cispo`, `sapo`, `geo_mean`, `gpg`, or one you registered.")
+    loss_mode: str = key("vanilla", "`vanilla`, another loss from docs/algorithms.md, or one that you registered.")
+    loss_kwargs: dict[str, Any] = key({}, "The hyperparameters of a loss that you registered.")
+    clip_cov_ratio: Fraction = key(0.0002, "The share of a mini-batch's tokens that `clip_cov` leaves out.")
+    clip_cov_lb: float = key(1.0, "`clip_cov` chooses among the tokens whose covariance is above this.")
+    clip_cov_ub: float = key(5.0, "`clip_cov` chooses among the tokens whose covariance is below this.")
+    kl_cov_ratio: Fraction = key(0.0002, "The share of a mini-batch's tokens that `kl_cov` penalises.")
+    ppo_kl_coef: NonNegative = key(0.1, "The weight of that penalty.")
 
 
 class CheckpointConfig(Section):
@@ -139,7 +145,14 @@ class LogProbConfig(Section):
     log_prob_max_token_len_per_gpu: Count = follows(f"{ACTOR}.ppo_max_token_len_per_gpu", 16384, BUDGET)
 
 
+class RefModelConfig(Section):
+    path: str | None = key(
+        None, "The reference for KL terms, which needs the actor's tokenizer; null is the actor's model."
+    )
+
+
 class RefConfig(LogProbConfig):
+    model: RefModelConfig = RefModelConfig()
     ulysses_sequence_parallel_size: Count = follows(f"{ACTOR}.ulysses_sequence_parallel_size", 1, ULYSSES)
     use_torch_compile: bool | None = follows(f"{ACTOR}.use_torch_compile", None, COMPILE)
     fsdp_config: CompiledFsdpConfig = CompiledFsdpConfig()
@@ -216,6 +229,18 @@ class ActorRolloutRefConfig(Section):
     actor: ActorConfig = ActorConfig()
     ref: RefConfig = RefConfig()
     rollout: RolloutConfig = RolloutConfig()
+
+    @property
+    def own_reference(self) -> ModelConfig | None:
+        """As in verl, it shares the actor's `override_config`."""
+        if (path := self.ref.model.path) is None or path == self.model.path:
+            return None
+        return ModelConfig(path=path, **self.model.model_dump(include={"trust_remote_code", "override_config"}))
+
+    @property
+    def reference_is_the_actor(self) -> bool:
+        """Under LoRA, the actor with its adapter off."""
+        return self.model.uses_lora and not self.own_reference
 
 
 class CriticModelConfig(PretrainedConfig):

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 
 from verl_lite import registry
 from verl_lite.config import batch_rules, off_policy_rules
+from verl_lite.config.distillation import LOSS, TOP_K
 from verl_lite.config.keys import value_of
 from verl_lite.config.multi_turn import MULTI_TURN
 from verl_lite.config.plan import REWARD_MODEL, ROLLOUT
@@ -58,7 +59,7 @@ def _algorithm_names(config: Config) -> Iterator[Violation]:
 
 def _groups(config: Config) -> Iterator[Violation]:
     rollout, estimator = config.actor_rollout_ref.rollout, config.algorithm.adv_estimator
-    needs_group = estimator in registry.GROUP_ESTIMATORS
+    needs_group = estimator in registry.GROUP_ESTIMATORS and not config.distillation.is_alone
     filters = config.algorithm.filter_groups.enable
     user = "algorithm.filter_groups.enable" if filters and not needs_group else f"algorithm.adv_estimator={estimator}"
     if rollout.n == 1 and (needs_group or filters):
@@ -70,6 +71,36 @@ def _groups(config: Config) -> Iterator[Violation]:
             yield violation(f"{ROLLOUT}.do_sample", reason, True)
         if rollout.temperature == 0:
             yield violation(f"{ROLLOUT}.temperature", reason, 1.0)
+
+
+def _gdpo(config: Config) -> Iterator[Violation]:
+    keys, weights = config.algorithm.gdpo_reward_keys, config.algorithm.gdpo_reward_weights
+    if config.algorithm.adv_estimator == "gdpo" and not keys:
+        yield violation("algorithm.gdpo_reward_keys", "gdpo needs the names of the reward's components, as [a,b].")
+    elif config.algorithm.adv_estimator == "gdpo" and keys and weights and len(weights) != len(keys):
+        yield violation("algorithm.gdpo_reward_weights", f"there are {len(weights)} for {len(keys)} keys.", None)
+
+
+def _distillation(config: Config) -> Iterator[Violation]:
+    settings, loss, key = config.distillation, config.distillation.distillation_loss, "distillation.teacher_models"
+    if not settings.enabled:
+        return
+    keys = [teacher.key for teacher in settings.teachers.values()]
+    if not keys:
+        yield violation(f"{key}.teacher_model.model_path", "distillation.enabled needs a teacher: name its model here.")
+    if len(keys) > 1 and len(set(keys) - {None}) < len(keys):
+        yield violation(
+            key, f"each of several teachers needs its own key, a value of the column {settings.teacher_key}."
+        )
+    if loss.loss_mode in ("kl", "k1") and not loss.use_policy_gradient:
+        reason = f"the gradient of {loss.loss_mode} does not depend on the teacher, so it can only be an advantage."
+        yield violation(f"{LOSS}.use_policy_gradient", reason, True)
+    if loss.loss_mode == TOP_K and not loss.topk:
+        yield violation(f"{LOSS}.topk", f"{TOP_K} needs a number of tokens.", 32)
+    unused = {f"{ACTOR}.use_kl_loss": False, f"{ACTOR}.entropy_coeff": 0.0, "algorithm.use_kl_in_reward": False}
+    for name, off in unused.items():
+        if settings.is_alone and value_of(config, name):
+            yield violation(name, f"it belongs to the usual loss, which {LOSS}.use_task_rewards=false leaves out.", off)
 
 
 def _rollout(config: Config) -> Iterator[Violation]:
@@ -97,6 +128,13 @@ def _reward(config: Config) -> Iterator[Violation]:
     model, shaping = config.reward.reward_model, config.reward.reward_kwargs
     if model.enable and not model.model_path:
         yield violation(f"{REWARD_MODEL}.model_path", f"{REWARD_MODEL}.enable needs a model: name its folder here.")
+    function, key = config.reward.custom_reward_function, "reward.custom_reward_function"
+    if not function.names or len(set(function.names)) < len(function.names):
+        yield violation(f"{key}.name", "it must name at least one function, and each only once.")
+    elif function.path and function.weights and len(function.weights) != len(function.names):
+        yield violation(
+            f"{key}.weights", f"there are {len(function.weights)} for {len(function.names)} functions.", None
+        )
     buffer, limit = shaping.overlong_buffer_cfg, shaping.max_resp_len
     if buffer.enable and not 0 < buffer.len <= limit:
         reason = f"{buffer.len} is not between 1 and reward.reward_kwargs.max_resp_len={limit}."
@@ -107,7 +145,7 @@ def _reward(config: Config) -> Iterator[Violation]:
 
 def _data(config: Config) -> Iterator[Violation]:
     data, batch = config.data, config.data.train_batch_size
-    if not data.train_files:
+    if not (data.train_files or config.trainer.val_only):
         yield violation("data.train_files", "it names no file.")
     if data.gen_batch_size not in (None, batch) and not config.algorithm.filter_groups.enable:
         reason = (
@@ -115,9 +153,12 @@ def _data(config: Config) -> Iterator[Violation]:
             "which has a meaning only with algorithm.filter_groups.enable=true."
         )
         yield violation("data.gen_batch_size", reason, None)
-    if data.train_max_samples != -1 and data.train_max_samples < batch:
+    if data.train_files and data.train_max_samples != -1 and data.train_max_samples < batch:
         reason = f"{data.train_max_samples} rows do not fill one batch of data.train_batch_size={batch}."
         yield violation("data.train_max_samples", reason, batch, -1)
+    for section, name, path in (("custom_cls", "name", "path"), ("sampler", "class_name", "class_path")):
+        if value_of(config, f"data.{section}.{path}") and not value_of(config, f"data.{section}.{name}"):
+            yield violation(f"data.{section}.{name}", f"name the class in data.{section}.{path}.")
     if data.val_max_samples != -1 and data.val_max_samples < 1:
         yield violation("data.val_max_samples", f"{data.val_max_samples} is neither positive nor -1 (all rows).", -1)
 
@@ -140,6 +181,8 @@ def _trainer(config: Config) -> Iterator[Violation]:
 RULES = (
     _algorithm_names,
     _groups,
+    _gdpo,
+    _distillation,
     _rollout,
     _multi_turn,
     off_policy_rules.rollout_nodes,

@@ -4,7 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import field_validator
 
+from verl_lite.config.distillation import DistillationConfig
 from verl_lite.config.fields import (
+    NUMBER_OR_MANY,
     ONE_OR_MANY,
     Count,
     Fraction,
@@ -17,15 +19,33 @@ from verl_lite.config.fields import (
     key,
 )
 from verl_lite.config.off_policy import ModeConfig, RolloutCorrectionConfig
-from verl_lite.config.roles import ActorRolloutRefConfig, CriticConfig, KlType, RewardModelConfig
+from verl_lite.config.roles import ActorRolloutRefConfig, CriticConfig, KlType, ModelConfig, RewardModelConfig
 
 Files = Annotated[list[str], ONE_OR_MANY]
 Logger = Literal["console", "file", "tensorboard", "wandb", "mlflow"]
 
 
+class MapFunctionConfig(Section):
+    path: str | None = key(None, "A Python file whose function changes or drops each row before it is read.")
+    name: str = key("map_row", "The function in that file.")
+    kwargs: dict[str, Any] = key({}, "Passed on to the function.")
+
+
+class CustomClassConfig(Section):
+    path: str | None = key(None, "A Python file with verl's kind of data set class, whose items are rows.")
+    name: str | None = key(None, "The class in that file.")
+
+
+class CurriculumConfig(Section):
+    class_path: str | None = key(None, "A Python file whose class chooses the training rows, and sees their scores.")
+    class_name: str | None = key(None, "The class in that file.")
+    kwargs: dict[str, Any] = key({}, "Passed on to its constructor.")
+
+
 class DataConfig(Section):
     train_files: Files = key(
-        ["~/data/rlhf/gsm8k/train.parquet"], "Parquet, JSON(L), CSV or TSV files, folders or globs."
+        ["~/data/rlhf/gsm8k/train.parquet"],
+        "Parquet, JSON(L), CSV or TSV files, folders or globs, or `hub://NAME:SPLIT`.",
     )
     val_files: Files | None = key(["~/data/rlhf/gsm8k/test.parquet"], "The validation files; null or [] is none.")
     train_max_samples: int = key(-1, "Use at most this many training rows; -1 is all.")
@@ -55,6 +75,9 @@ class DataConfig(Section):
     gen_batch_size: Count | None = key(None, "Prompts in one try of dynamic sampling; null is `train_batch_size`.")
     shuffle: bool = key(True, "Visit the training rows in a new order each epoch.")
     seed: Natural | None = key(None, "Seeds the data order; null is `trainer.seed`.")
+    map_function: MapFunctionConfig = MapFunctionConfig()
+    custom_cls: CustomClassConfig = CustomClassConfig()
+    sampler: CurriculumConfig = CurriculumConfig()
 
     @field_validator("encoding")
     @classmethod
@@ -85,6 +108,10 @@ class FilterGroupsConfig(Section):
 
 class AlgorithmConfig(Section):
     adv_estimator: str = key("gae", "`gae` (PPO with a critic), `grpo`, or another from docs/algorithms.md.")
+    adv_kwargs: dict[str, Any] = key({}, "The hyperparameters of an estimator that you registered.")
+    extra_passes: list[str] = key([], "The pre-flight writes here which per-token inputs your own functions need.")
+    gdpo_reward_keys: Annotated[list[str] | None, ONE_OR_MANY] = key(None, "The reward components that `gdpo` adds up.")
+    gdpo_reward_weights: Annotated[list[float] | None, NUMBER_OR_MANY] = key(None, "Their weights; null is 1 for each.")
     gamma: Fraction = key(1.0, "The discount.")
     lam: Fraction = key(1.0, "GAE's lambda.")
     norm_adv_by_std_in_grpo: bool = key(True, "Divide by the group's deviation; false is Dr. GRPO.")
@@ -97,12 +124,17 @@ class AlgorithmConfig(Section):
 
 class RewardFunctionConfig(Section):
     path: str | None = key(None, "A Python file whose function replaces the built-in scorers.")
-    name: str = key("compute_score", "The function in that file.")
-    reward_kwargs: dict[str, Any] = key({}, "Passed on to the function.")
+    name: str | list[str] = key("compute_score", "The function in that file, or several whose scores are added up.")
+    weights: Annotated[list[float] | None, NUMBER_OR_MANY] = key(None, "Each function's weight; null is 1 for each.")
+    reward_kwargs: dict[str, Any] = key({}, "Passed on to each function that takes them.")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name,) if isinstance(self.name, str) else tuple(self.name)
 
 
 class RewardManagerConfig(Section):
-    name: Literal["naive", "prime", "dapo", "batch"] = key(
+    name: Literal["naive", "prime", "dapo", "gdpo", "batch"] = key(
         "naive", "`batch` calls the function once with lists; the others call it for each response."
     )
 
@@ -121,7 +153,11 @@ class RewardShapingConfig(Section):
 class RewardConfig(Section):
     timeout_s: Positive = key(60, "The limit for one call of the reward function.")
     on_error: Literal["fail", "skip"] = key("fail", "`skip` leaves a response with no score out, and counts it.")
-    num_workers: Count = key(8, "The most reward processes.")
+    num_workers: Natural = key(8, "The most reward processes; 0 runs the function in the driver, for a debugger.")
+    max_concurrency: Count | None = key(None, "The most calls at once, over all processes; null is 128 in each.")
+    use_threads: bool = key(False, "Let the calls of a plain function overlap in threads, as an `async def`'s do.")
+    max_retries: Natural = key(0, "How often a call that raised, hung or crashed is made again.")
+    retry_backoff_s: NonNegative = key(1.0, "The wait before the first retry. It doubles each time, up to a minute.")
     keep_special_tokens: bool = key(False, "Show the reward a response's special tokens, such as `<think>`.")
     custom_reward_function: RewardFunctionConfig = RewardFunctionConfig()
     reward_manager: RewardManagerConfig = RewardManagerConfig()
@@ -147,6 +183,11 @@ class WatchdogConfig(Section):
     def warning_time(self, limit: float) -> float:
         """A longer limit warns later in proportion, and every limit warns before it fails."""
         return limit * min(self.warn_after_s / self.stall_timeout_s, 0.9)
+
+
+class ProfilerConfig(Section):
+    steps: Annotated[list[int] | None, NUMBER_OR_MANY] = key(None, "Write a torch profiler trace of these steps.")
+    save_path: str | None = key(None, "The folder for the traces; null is `profile` in the run folder.")
 
 
 class RuntimeEnvConfig(Section):
@@ -184,6 +225,7 @@ class TrainerConfig(Section):
     critic_warmup: Natural = key(0, "The actor is first updated at this step.")
     val_before_train: bool = key(True, "Validate at step 0.")
     val_only: bool = key(False, "Validate and stop.")
+    pass_threshold: float = key(1.0, "For pass@k, a response passes where its `acc`, or else its score, reaches this.")
     test_freq: int = key(-1, "Validate every this many steps, and at the last; 0 or less is never.")
     save_freq: int = key(-1, "Save every this many steps, and at the last; 0 or less is never.")
     max_actor_ckpt_to_keep: Natural | None = key(None, "Keep this many checkpoints; null or 0 is all.")
@@ -209,7 +251,9 @@ class Config(Section):
     critic: CriticConfig = CriticConfig()
     reward: RewardConfig = RewardConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    distillation: DistillationConfig = DistillationConfig()
     trainer: TrainerConfig = TrainerConfig()
+    global_profiler: ProfilerConfig = ProfilerConfig()
     watchdog: WatchdogConfig = WatchdogConfig()
     ray_kwargs: RayConfig = RayConfig()
     _references: References = References()
@@ -224,11 +268,26 @@ class Config(Section):
 
     @property
     def uses_critic(self) -> bool:
-        return self.algorithm.adv_estimator == "gae"
+        return self.algorithm.adv_estimator == "gae" and not (self.distillation.is_alone or self.only_evaluates)
 
     @property
     def uses_reference(self) -> bool:
-        return self.algorithm.use_kl_in_reward or self.actor_rollout_ref.actor.use_kl_loss
+        has_kl_term = self.algorithm.use_kl_in_reward or self.actor_rollout_ref.actor.use_kl_loss
+        return has_kl_term or "ref_log_probs" in self.algorithm.extra_passes
+
+    @property
+    def only_evaluates(self) -> bool:
+        """With no training rows, the rules of training do not apply."""
+        return self.trainer.val_only and not self.data.train_files
+
+    @property
+    def teacher_sources(self) -> dict[str, ModelConfig]:
+        trusts, teachers = self.actor_rollout_ref.model.trust_remote_code, self.distillation.teachers
+        return {name: ModelConfig(path=str(one.model_path), trust_remote_code=trusts) for name, one in teachers.items()}
+
+    @property
+    def data_seed(self) -> int:
+        return self.trainer.seed if self.data.seed is None else self.data.seed
 
     @property
     def rollout_layout(self) -> tuple[int, int]:

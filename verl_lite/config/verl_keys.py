@@ -19,6 +19,7 @@ ROLES = f"{{{ACTOR},{REF},critic,{REWARD_MODEL}}}"
 MODELS = f"{{{MODEL},critic.model,{REWARD_MODEL}}}"
 FSDP = f"{{{ACTOR}.fsdp_config,{REF}.fsdp_config,critic.fsdp,{REWARD_MODEL}.fsdp}}"
 TRAINED = f"{{{ACTOR},critic}}"
+COVARIANCE_KEYS = ("loss_mode", "clip_cov_ratio", "clip_cov_lb", "clip_cov_ub", "kl_cov_ratio", "ppo_kl_coef")
 
 # Applied again until no entry matches, so an old section's keys need no entries of their own.
 RENAMED = {
@@ -37,6 +38,8 @@ RENAMED = {
     f"{ROLES}.rollout_n": f"{ROLLOUT}.n",
     f"{{{TRAINED}.data_loader_seed,{FSDP}.seed,{ROLLOUT}.seed}}": "trainer.seed",
     f"{MULTI_TURN}.max_turns": f"{MULTI_TURN}.max_assistant_turns",
+    **{f"{ACTOR}.{name}": f"{ACTOR}.policy_loss.{name}" for name in COVARIANCE_KEYS},
+    "trainer.profile_steps": "global_profiler.steps",
     "critic.grad_clip": "critic.optim.clip_grad",
     "critic.optim.warmup_style": "critic.optim.lr_scheduler_type",
     "critic.model.fsdp_config": "critic.fsdp",
@@ -68,7 +71,7 @@ RENAMED_VALUES: dict[str, dict[Any, Any]] = {
 UNSUPPORTED_VALUES = {
     f"{ROLLOUT}.name": {"sglang": "SGLang", "sglang_async": "SGLang", "trtllm": "TensorRT-LLM"},
     "trainer.device": {"npu": "Training on Ascend NPUs"},
-    "reward.reward_manager.name": {"gdpo": "GDPO", "remote": "Remote scoring", "rate_limited": "Rate-limited scoring"},
+    "reward.reward_manager.name": {"remote": "Remote scoring", "rate_limited": "Rate-limited scoring"},
 }
 
 # Why they have no effect -> the keys.
@@ -101,9 +104,12 @@ NO_EFFECT = {
     "one checkpoint folder holds actor and critic, and trainer.max_actor_ckpt_to_keep prunes it": f"""
         critic.checkpoint.{{contents,save_contents}} {TRAINED}.checkpoint.{{async_save,strict}}
         trainer.{{max_critic_ckpt_to_keep,remove_previous_ckpt_in_save,del_local_ckpt_after_load,esi_redundant_time}}""",
-    "verl's profilers, traces and extra metrics are absent": f"""
+    "teachers run on the training devices, under the reference's keys for sharding and micro-batches": """
+        distillation.{nnodes,n_gpus_per_node,distillation_loss.use_chunked_topk,distillation_loss.chunked_topk_chunk_size}
+        distillation.teacher_models.NAME.{inference,num_replicas,_target_}""",
+    "global_profiler.steps writes a torch trace on every rank; verl's other profilers and metrics are absent": f"""
         {{{ROLES},{ROLLOUT},actor_rollout_ref}}.profiler global_profiler
-        trainer.{{profile_steps,profile_continuous_steps,npu_profile,controller_nsight_options,worker_nsight_options}}
+        trainer.{{profile_continuous_steps,npu_profile,controller_nsight_options,worker_nsight_options}}
         {ROLLOUT}.{{trace,prometheus,disable_log_stats,moe_load_balance_metrics_interval}}
         {ACTOR}.{{calculate_entropy,calculate_sum_pi_squared}} reward.reward_kwargs.overlong_buffer_cfg.log""",
     "Ray, timeouts (see watchdog.*) and verl's internals are managed here": f"""
@@ -117,9 +123,9 @@ NO_EFFECT = {
         {MULTI_TURN}.{{completion_callback,enable_tokenization_sanity_check}}""",
     "they tune a feature that is off": f"""
         {ROLLOUT}.{{disaggregation,skip_dump_dir,engine_kwargs.sglang,engine_kwargs.trtllm,mtp}}
-        {{{ACTOR},{ACTOR}.policy_loss}}.{{clip_cov_ratio,clip_cov_lb,clip_cov_ub,kl_cov_ratio,ppo_kl_coef,dro_beta}}
+        {{{ACTOR},{ACTOR}.policy_loss}}.dro_beta
         {MODELS}.{{mtp,lora}} {ROLES}.router_replay critic.model.{{lora_alpha,target_modules,exclude_modules}}
-        algorithm.{{pf_ppo,gdpo_reward_keys,gdpo_reward_weights}} distillation skip
+        algorithm.pf_ppo skip
         data.{{image_patch_size,return_multi_modal_inputs,mm_processor_kwargs}}
         reward.{{sandbox_fusion,reward_manager.module.name}} {REWARD_MODEL}.reward_loop_class_name""",
 }
@@ -246,7 +252,6 @@ UNSUPPORTED = (
         ("AdamW", "torch.optim"),
     ),
     Unsupported("Counting warm-up steps from 1", f"{TRAINED}.optim.zero_indexed_step", (True,)),
-    Unsupported("Distillation", "distillation.enabled", OFF),
     Unsupported("PF-PPO", "algorithm.use_pf_ppo", OFF),
     Unsupported("Score centering", f"{CORRECTION}.score_centering", OFF),
     Unsupported(
@@ -267,7 +272,11 @@ UNSUPPORTED = (
         (-1, False),
         advice="Use algorithm.rollout_correction.rollout_is=token and its rollout_is_threshold.",
     ),
-    Unsupported("A custom dataset or sampler class", "data.{custom_cls,custom_dataloader,sampler,datagen}"),
+    Unsupported(
+        "A custom data loader or generator",
+        "data.{custom_dataloader,datagen}",
+        advice="Use data.map_function or data.sampler (see docs/data.md).",
+    ),
     Unsupported("Sandbox Fusion", "reward.sandbox_fusion.url", advice="Call it from a custom_reward_function."),
     Unsupported(
         "A custom reward manager",
@@ -278,8 +287,8 @@ UNSUPPORTED = (
     ),
     Unsupported("Changing the reward model's config", f"{REWARD_MODEL}.override_config"),
     Unsupported(
-        "A reference model, tokenizer or model config apart from the actor's",
-        f"{REF}.model.path data.tokenizer critic.model.tokenizer_path {MODELS}.hf_config_path",
+        "A tokenizer or model config apart from the actor's",
+        f"data.tokenizer critic.model.tokenizer_path {MODELS}.hf_config_path",
         harmless_if=lambda value, config: value == config.actor_rollout_ref.model.path,
     ),
     Unsupported(

@@ -50,7 +50,7 @@ def treatment_of(key: str) -> str | Unsupported | None:
         return None
     if key.endswith("._target_") and not in_schema(key):
         return "they name verl's own classes"
-    match = _longest_match(TREATMENTS, key)
+    match = _longest_match(TREATMENTS, re.sub(r"(?<=^distillation\.teacher_models\.)[^.]+", "NAME", key))
     return TREATMENTS[match] if match else None
 
 

@@ -3,19 +3,19 @@
 import hashlib
 import json
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from verl_lite.config.schema import DataConfig
-from verl_lite.data.files import read_files
-from verl_lite.data.records import BadRow, Place, logger
+from verl_lite.data.records import BadRow, Place, Record, logger
 from verl_lite.data.rows import Row, parse_row
 from verl_lite.data.tokenize import PromptEncoder
 from verl_lite.errors import DataError
 
+Records = Iterable[tuple[Place, Record]]
 RenderedRow = tuple[Place, Row, str]
 BATCH_ROWS = 512
 BATCH_CHARS = 500_000
@@ -54,11 +54,11 @@ class PromptSet:
 
 
 def load_prompts(
-    files: Sequence[str], config: DataConfig, encoder: PromptEncoder, max_samples: int = -1, seed: int = 0
+    records: Records, config: DataConfig, encoder: PromptEncoder, max_samples: int = -1, seed: int = 0
 ) -> PromptSet:
-    """The usable rows of these files or globs, in order. `seed` chooses the rows that `max_samples` keeps."""
+    """The usable rows, in order. `seed` chooses the rows that `max_samples` keeps."""
     kept, overlong, longest, encodings = [], [], 0, set()
-    for batch in _rendered_batches(files, config, encoder):
+    for batch in _rendered_batches(records, config, encoder):
         for (place, row, _), ids in zip(batch, encoder.tokenize([text for _, _, text in batch]), strict=True):
             if not ids:
                 raise DataError(f"{place}: the prompt has no tokens. Check the tokenizer and its chat template.")
@@ -83,9 +83,9 @@ def name_rows(origins: list[str]) -> str:
     return "; ".join(origins[:ROWS_NAMED]) + (f"; and {more} more" if more > 0 else "")
 
 
-def _rendered_batches(files: Sequence[str], config: DataConfig, encoder: PromptEncoder) -> Iterator[list[RenderedRow]]:
+def _rendered_batches(records: Records, config: DataConfig, encoder: PromptEncoder) -> Iterator[list[RenderedRow]]:
     batch, chars = [], 0
-    for place, record in read_files(files, config):
+    for place, record in records:
         try:
             row = parse_row(record, config)
             text = encoder.render(row)

@@ -26,8 +26,7 @@ class Row:
     ground_truth: Any
     extra_info: Record
     truth_was_changed: bool
-    columns: tuple[str, ...]
-    routing: Record
+    columns: Record
 
 
 def parse_row(record: Record, config: DataConfig) -> Row:
@@ -65,8 +64,7 @@ def parse_row(record: Record, config: DataConfig) -> Row:
         ground_truth=truth,
         extra_info=rest | extra_info if is_flat else extra_info,
         truth_was_changed=truth is not stored,
-        columns=tuple(record),
-        routing={name: _pop(dict(record), name) for name in ("agent_name", "environment")},
+        columns=record,
     )
 
 

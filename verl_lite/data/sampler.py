@@ -1,5 +1,7 @@
 """The order in which training rows are visited."""
 
+from typing import Any
+
 import numpy as np
 
 
@@ -19,10 +21,10 @@ class PromptSampler:
         self._position += count
         return self._order[self._position - count : self._position].copy()
 
-    def state(self) -> dict[str, int]:
+    def state(self) -> dict[str, Any]:
         return {"epoch": self.epoch, "position": self._position}
 
-    def restore(self, state: dict[str, int]) -> None:
+    def restore(self, state: dict[str, Any]) -> None:
         self._move_to(state["epoch"], state["position"])
 
     def _move_to(self, epoch: int, position: int) -> None:

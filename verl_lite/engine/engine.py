@@ -32,7 +32,10 @@ FILLER = Batch({"prefix": np.zeros(1, np.int64), "prompt_ids": _ONE_TOKEN, "resp
 
 @dataclass(frozen=True)
 class EngineSpec:
-    """An engine with no `optim` is frozen, and keeps its weights in the compute precision."""
+    """An engine with no `optim` is frozen, and keeps its weights in the compute precision.
+
+    One that never `updates` can load a checkpoint's weights, and builds no optimizer.
+    """
 
     head: type[Head]
     source: PretrainedConfig
@@ -40,6 +43,7 @@ class EngineSpec:
     dtype: torch.dtype
     fsdp: FsdpConfig = FsdpConfig()  # noqa: RUF009 (it is frozen)
     optim: OptimConfig | None = None
+    updates: bool = True
     recompute: bool = False
     seed: int = 0
     use_triton: bool = False
@@ -66,7 +70,7 @@ class Engine:
         sharding.free_gathered_weights(self.head)
         self.trained = {name: weight for name, weight in self.head.model.named_parameters() if weight.requires_grad}
         self._optimizer: torch.optim.AdamW | None = None
-        if optim := spec.optim:
+        if (optim := spec.optim) and spec.updates:
             weights = self.trained.values()
             self._optimizer = torch.optim.AdamW(weights, betas=optim.betas, weight_decay=optim.weight_decay, fused=True)
         self._move(torch.device("cpu"), optimizer=False)
@@ -113,7 +117,7 @@ class Engine:
                     loss = torch.stack([output.sum() for output in outputs.values()]).sum() * 0
                 (loss * sharding.world_size()).backward()  # FSDP averages over the ranks.
                 if keep_outputs:
-                    kept.append((rows, {name: output.detach() for name, output in outputs.items()}))
+                    kept.append((rows, {name: one.detach() for name, one in outputs.items() if one.dim() == 1}))
             sharding.free_gathered_weights(self.head)
             grad_norm = self._apply_gradients(lr)
         columns = _collect(batch, statistics, per_token=False).columns | _collect(batch, kept, per_token=True).columns
@@ -136,7 +140,6 @@ class Engine:
         return checksums
 
     def load(self, folder: Path) -> None:
-        assert self._optimizer is not None
         with self._on_device(optimizer=True):
             state.load(self.trained, self._optimizer, folder)
 

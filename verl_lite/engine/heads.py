@@ -12,8 +12,9 @@ from verl_lite.engine.kernels import Kernel
 from verl_lite.engine.logits import Entropy, LogitOptions, read_hidden_states, read_logits
 from verl_lite.engine.lora import as_one_product
 from verl_lite.engine.packing import Pack
+from verl_lite.engine.top_tokens import likeliest, log_probs_at
 from verl_lite.engine.ulysses import sequence_group
-from verl_lite.engine.varlen import sdpa
+from verl_lite.engine.varlen import sdpa, soft_cap
 
 LOGITS_IN_A_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 27}
 
@@ -46,18 +47,37 @@ class Head(nn.Module):
 
 
 class PolicyHead(Head):
-    """Log-probs of the response tokens, and their entropy."""
+    """Log-probs of the response tokens, and their entropy. For a pack with `other_ids`, also `log_probs_at` those.
+
+    With `top`, it gives the likeliest tokens instead: how many, and among how many first ids.
+    """
 
     auto_class = AutoModelForCausalLM
 
-    def forward(self, pack: Pack, temperature: float = 1.0, entropy: Entropy = "none") -> dict[str, Tensor]:
-        if not self.packs:
-            logits = self.model(input_ids=pack.input_ids, use_cache=False).logits[0, pack.sources]
-            return read_logits(logits, pack.targets, temperature, entropy)
-        layer, cap = self.model.get_output_embeddings(), getattr(self.model.config, "final_logit_softcapping", None)
-        hidden, weight = as_one_product(layer, self.hidden_states(pack))
-        options = LogitOptions(temperature, entropy, cap, LOGITS_IN_A_CHUNK[hidden.device.type], self.fuses_logits)
-        outputs = read_hidden_states(hidden, weight, layer.bias, pack.targets, options)
+    def forward(
+        self, pack: Pack, temperature: float = 1.0, entropy: Entropy = "none", top: tuple[int, int] | None = None
+    ) -> dict[str, Tensor]:
+        if self.packs:
+            layer, cap = self.model.get_output_embeddings(), getattr(self.model.config, "final_logit_softcapping", None)
+            hidden, weight = as_one_product(layer, self.hidden_states(pack))
+        else:
+            hidden = self.model(input_ids=pack.input_ids, use_cache=False).logits[0, pack.sources]
+
+        def distribution(rows: Tensor) -> Tensor:
+            logits = soft_cap(nn.functional.linear(rows, weight, layer.bias), cap) if self.packs else rows
+            return (logits.float() / temperature).log_softmax(-1)
+
+        most_logits = LOGITS_IN_A_CHUNK[hidden.device.type]
+        rows = max(1, most_logits // self.model.config.vocab_size)
+        if top:
+            outputs = likeliest(hidden, distribution, rows, *top)
+        elif self.packs:
+            options = LogitOptions(temperature, entropy, cap, most_logits, self.fuses_logits)
+            outputs = read_hidden_states(hidden, weight, layer.bias, pack.targets, options)
+        else:
+            outputs = read_logits(hidden, pack.targets, temperature, entropy)
+        if pack.other_ids is not None:
+            outputs["log_probs_at"] = log_probs_at(hidden, distribution, rows, pack.other_ids)
         return {name: pack.assemble(values) for name, values in outputs.items()}
 
 

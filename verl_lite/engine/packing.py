@@ -36,6 +36,7 @@ class Pack:
         mine = np.flatnonzero((sources >= start) & (sources < start + width))
         self.input_ids = tensor(np.concatenate(layout.tokens)[None, start : start + width])
         self.sources, self.targets = tensor(sources[mine] - start), tensor(batch["response_ids"].values[mine])
+        self.other_ids = tensor(batch["teacher_top_ids"].values[mine]) if "teacher_top_ids" in batch else None
         self._group, self._places, self._total = group, tensor(mine), len(sources)
 
         segments = Segments([len(part) for part in layout.tokens], device, layout.prefixes)

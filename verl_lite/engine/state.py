@@ -36,8 +36,8 @@ def save(weights: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer, fol
     return {path: str(stream.checksum) for path, stream in streams.items() if path.suffix == ".distcp"}
 
 
-def load(weights: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer, folder: Path) -> None:
-    dcp.load(_state(weights, optimizer), checkpoint_id=folder)
+def load(weights: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer | None, folder: Path) -> None:
+    dcp.load(_state(weights, optimizer) if optimizer else {"model": _detached(weights)}, checkpoint_id=folder)
 
 
 def load_weights_alone(weights: dict[str, nn.Parameter], folder: Path) -> None:

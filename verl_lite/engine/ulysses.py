@@ -41,7 +41,7 @@ class SequenceGroup:
         """All ranks' values on each rank. The gradient reaches a rank's own only, so the group counts each once."""
         if self.size == 1:
             return mine
-        local = mine.new_zeros(total).index_copy(0, places, mine)
+        local = mine.new_zeros(total, *mine.shape[1:]).index_copy(0, places, mine)
         summed = local.detach().clone()
         dist.all_reduce(summed, group=self.process_group)
         return summed + (local - local.detach())

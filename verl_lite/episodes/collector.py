@@ -7,6 +7,7 @@ import numpy as np
 
 from verl_lite.batch import Batch
 from verl_lite.config.multi_turn import MULTI_TURN
+from verl_lite.data_hooks.curriculum import Curriculum
 from verl_lite.episodes import filters
 from verl_lite.episodes.buffer import Buffer
 from verl_lite.episodes.collate import collate, score_columns
@@ -38,7 +39,7 @@ class Collector:
     ) -> None:
         config, plan = context.config, context.plan
         self._context, self._config, self._trainers = context, config, models.group
-        self._requests, self._generation = requests, generation
+        self._requests, self._generation, self._pool, self._sampler = requests, generation, pool, prompts.sampler
         self._draw_size, self._filter = config.data.gen_batch_size or plan.prompts, config.algorithm.filter_groups
         self._buffer = Buffer(plan, prompts, context.total_steps, self._draw_size, self._filter.enable)
         self._runner = EpisodeRunner(context, requests, pool, models.group.fail)
@@ -76,6 +77,8 @@ class Collector:
             while not all(group.progress.rewarded for group in groups):
                 self._rest()
         self._scorer.score(groups, metrics, shaped)
+        if shaped:
+            self._tell_the_sampler(groups)
         columns = score_columns(groups)
         scored = np.isfinite(columns["score"] + columns.get("greedy_score", 0))
         metrics["reward/skipped"] = int((~scored).sum())
@@ -137,7 +140,15 @@ class Collector:
 
     def _count_filtered(self, groups: list[Group], metrics: StepMetrics) -> None:
         metrics.add("train/filtered_prompts", len(groups))
+        self._tell_the_sampler(groups)
         _count_tokens(groups, metrics)
+
+    def _tell_the_sampler(self, groups: list[Group]) -> None:
+        if not isinstance(self._sampler, Curriculum):
+            return
+        for group in groups:
+            if scores := [one.score.value for one in group.trajectories if one.score and np.isfinite(one.score.value)]:
+                self._sampler.observe(group.draw.row, scores)
 
     def _count_skipped(self, groups: list[Group], metrics: StepMetrics) -> None:
         if self._context.inputs.agent:
@@ -147,6 +158,7 @@ class Collector:
             raise ToolError(Failure("tool", message))
 
     def _work_or_rest(self, metrics: StepMetrics) -> None:
+        self._pool.work()
         self._raise_if_failed()
         if not self._generation.work(metrics):
             is_generating = not all(group.progress.generated for group in self._buffer.groups)
@@ -156,6 +168,7 @@ class Collector:
     def _rest(self) -> None:
         self._runner.changed.wait(REST_S)
         self._runner.changed.clear()
+        self._pool.work()
         report_progress()  # The rollout and the reward function have limits of their own.
         self._raise_if_failed()
 

@@ -17,7 +17,8 @@ from verl_lite.episodes.requests import Home, Requests
 from verl_lite.episodes.trajectory import Group, Trajectory
 from verl_lite.errors import RunFailedError
 from verl_lite.preflight.context import RunContext
-from verl_lite.reward.pool import RewardPool, RewardRequest
+from verl_lite.reward.arguments import RewardRequest
+from verl_lite.reward.pool import RewardPool
 from verl_lite.rollout.interface import Completion, Sampling
 from verl_lite.run.prompt_queue import Draw
 
@@ -122,7 +123,9 @@ class EpisodeRunner:
         if not self._context.config.reward.custom_reward_function.path:
             trajectories = [one for one in trajectories if not one.interaction or one.interaction.reward is None]
         if self._context.inputs.runs_reward_function:
-            results = await asyncio.wrap_future(self._pool.submit(list(map(_reward_request, trajectories))))
+            scored = self._pool.submit(list(map(_reward_request, trajectories)))
+            self.changed.set()  # The function may run on the trainer's thread.
+            results = await asyncio.wrap_future(scored)
             for trajectory, result in zip(trajectories, results, strict=True):
                 trajectory.reward = result
 
@@ -147,5 +150,6 @@ def _reward_request(trajectory: Trajectory) -> RewardRequest:
     if record := trajectory.interaction:
         extra_info |= record.tool_fields | {"tool_rewards": record.tool_rewards, "num_turns": record.num_turns}
     return RewardRequest(
-        prompt.data_source, trajectory.text, prompt.ground_truth, extra_info, prompt.origin, trajectory.messages
-    )
+        prompt.data_source, trajectory.text, prompt.ground_truth, extra_info, prompt.origin, trajectory.messages,
+        len(prompt.messages), prompt.is_plain_text and not record, trajectory.tokens, prompt.columns,
+    )  # fmt: skip

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from verl_lite.data.prompts import Prompt
-from verl_lite.reward.pool import RewardResult
+from verl_lite.reward.results import RewardResult
 from verl_lite.rollout.interface import FinishReason
 from verl_lite.run.prompt_queue import Draw
 from verl_lite.tools.calls import Message

@@ -20,7 +20,7 @@ from verl_lite.tools.setup import AgentSetup, start_supervisor
 from verl_lite.tools.template import ChatTemplate
 
 log = logging.getLogger("verl_lite")
-VERLS_LOOPS = (None, "", "tool_agent", "single_turn_agent")
+VERLS_LOOPS = ("", "tool_agent", "single_turn_agent")
 SAMPLE = "sample"
 
 
@@ -91,7 +91,7 @@ def _choose_parser(settings: MultiTurnConfig, parser: Parser, template: ChatTemp
 def check_rows(setup: AgentSetup, prompts: Iterable[Prompt]) -> None:
     environments, with_tools, key = Counter[str | None](), 0, f"{MULTI_TURN}.environment"
     for prompt in prompts:
-        if (loop := prompt.routing.get("agent_name")) not in VERLS_LOOPS:
+        if isinstance(loop := prompt.columns.get("agent_name"), str) and loop not in VERLS_LOOPS:
             raise DataError(
                 f"{prompt.origin} names the agent loop {loop!r}, and verl's custom loops are not supported. "
                 "Write it as an environment (see docs/agents.md), and remove the column agent_name."

@@ -83,7 +83,8 @@ def estimate_memory(config: Config, inputs: Inputs, present: int | None) -> floa
 def choose_for_memory(config: Config, inputs: Inputs, present: int, earlier: Choices) -> Choices:
     """For each role, the fastest settings that fit. Those of an `earlier` attempt stay for as long as they fit."""
     chosen: Choices = {}
-    for role in _roles(config, inputs):
+    # The reference and the teachers share their keys, so the largest of them chooses last.
+    for role in sorted(_roles(config, inputs), key=lambda one: one.model.parameters * bool(inputs.teachers)):
         if unpackable_layers(role.model.config) and role.name != "reward_model":
             continue  # It runs one sequence at a time, with logits that the estimate does not cover.
         options = sorted(_options(config, role), key=lambda option: not option.items() <= earlier.items())
@@ -129,12 +130,13 @@ def _options(config: Config, role: _Role) -> Iterator[Choices]:
 
 
 def _roles(config: Config, inputs: Inputs) -> list[_Role]:
-    lora, actor = config.actor_rollout_ref.model.uses_lora, inputs.actor
+    lora, actor = config.actor_rollout_ref.reference_is_the_actor, inputs.actor
     passes = ("actor", "log_prob", *(["ref"] if config.uses_reference and lora else []))
     recompute = "actor_rollout_ref.model.enable_gradient_checkpointing"
     roles = [_Role("actor", actor, f"{ACTOR}.fsdp_config", passes, actor.trained_parameters, recompute)]
     if config.uses_reference and not lora:
-        roles.append(_Role("ref", actor, f"{REF}.fsdp_config", ("ref",)))
+        roles.append(_Role("ref", inputs.reference or actor, f"{REF}.fsdp_config", ("ref",)))
+    roles += [_Role("teacher", teacher, f"{REF}.fsdp_config", ("teacher",)) for teacher in inputs.teachers.values()]
     if critic := inputs.critic:
         recompute = "critic.model.enable_gradient_checkpointing"
         roles.append(_Role("critic", critic, "critic.fsdp", ("critic", "values"), critic.parameters, recompute))

@@ -93,11 +93,14 @@ def stop_tokens(model: ModelFacts, tokenizer: Any) -> tuple[int, ...]:
     return tuple(sorted({token for ids in found if ids is not None for token in (ids if type(ids) is list else [ids])}))
 
 
-def check_models(config: Config, actor: ModelFacts, critic: ModelFacts | None, tokenizer: Any) -> None:
+def check_models(
+    config: Config, actor: ModelFacts, critic: ModelFacts | None, tokenizer: Any, frozen: list[tuple[str, ModelFacts]]
+) -> None:
+    """`frozen` has the reference and each teacher, with the name of its pass."""
     problems: list[str | None] = []
     plan = make_plan(config)
     world, passes = plan.world_size, plan.passes
-    for role, model in {"actor": actor, "ref": actor, "critic": critic}.items():
+    for role, model in [("actor", actor), ("critic", critic), *frozen]:
         if model and role in passes and (size := passes[role].sequence_parallel) > 1:
             key = str(passes_in_use(config)[role].ulysses)
             if kinds := unpackable_layers(model.config):
@@ -107,7 +110,7 @@ def check_models(config: Config, actor: ModelFacts, critic: ModelFacts | None, t
     if (size := config.actor_rollout_ref.rollout.tensor_model_parallel_size) > 1:
         ranks = plan.rollout.world_size
         problems.append(_head_problem(actor, "actor_rollout_ref.rollout.tensor_model_parallel_size", size, ranks))
-    for model in filter(None, [actor, critic]):
+    for model in filter(None, [actor, critic, *(model for _, model in frozen)]):
         problems.append(_context_problem(config, model))
         if len(tokenizer) > model.config.vocab_size:
             problems.append(

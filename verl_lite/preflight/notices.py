@@ -16,6 +16,10 @@ def likely_mistakes(config: Config) -> Iterator[str]:
         yield f"Validation decodes greedily{equal}. To sample, set {remedy}."
     if any("\\n" in string for string in config.actor_rollout_ref.rollout.stop or ()):
         yield f"{ROLLOUT}.stop holds a backslash and an n, not a line break. In bash, write $'\\n' for one."
+    if config.actor_rollout_ref.own_reference and not config.uses_reference:
+        yield "actor_rollout_ref.ref.model.path is not used unless a KL term is on, such as actor.use_kl_loss."
+    if any(one.model_path for one in config.distillation.teacher_models.values()) and not config.distillation.enabled:
+        yield "distillation.teacher_models is not used unless distillation.enabled=true."
     mode, correction = config.trainer.v1, config.algorithm.rollout_correction
     if (bound := mode.sampler.max_off_policy_threshold) and mode.batches_ahead > bound - 1:
         yield (
@@ -28,6 +32,8 @@ def likely_mistakes(config: Config) -> Iterator[str]:
 
 def describe_reference(config: Config) -> str | None:
     model = config.actor_rollout_ref.model
+    if config.uses_reference and (own := config.actor_rollout_ref.own_reference):
+        return own.path
     if not (config.uses_reference and model.lora_adapter_path):
         return None
     return (

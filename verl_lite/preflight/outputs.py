@@ -8,10 +8,12 @@ from pathlib import Path
 
 from verl_lite.config.schema import Config
 from verl_lite.data.files import find_files
+from verl_lite.data_hooks.sources import local_patterns
 from verl_lite.errors import ClusterError, ConfigError
 from verl_lite.run.files import dumps_in
 from verl_lite.run.ledger import Ledger
 from verl_lite.run.names import DUMP_KEYS
+from verl_lite.tracking.statistics import pass_sizes
 
 
 def check_folders(config: Config) -> None:
@@ -37,7 +39,7 @@ def check_dump_folders(config: Config) -> None:
             f"trainer.rollout_data_dir and trainer.validation_data_dir are one folder, {trainer.rollout_data_dir}, "
             "and both would write <step>.jsonl there. Give each its own."
         )
-    ledger, patterns = Ledger(Path(trainer.default_local_dir)), config.data.train_files + (config.data.val_files or [])
+    ledger, patterns = Ledger(Path(trainer.default_local_dir)), local_patterns(config.data)
     inputs = {path.resolve() for pattern in patterns for path in find_files(pattern)}
     for key, folder in folders.items():
         for path in reversed(dumps_in(folder).values()):
@@ -59,6 +61,8 @@ def check_best_metric(config: Config, sources: set[str]) -> None:
         rf"(val-core/{source}/(acc|reward)|val-aux/{source}/(?!acc/).+)/({'|'.join(endings)})"
         for source in map(re.escape, sources)
     ]
+    others = "|".join([f"maj@{n}", *(f"pass@{k}" for k in pass_sizes(n))])
+    forms += [rf"val-aux/{source}/(acc|reward)/({others})" for source in map(re.escape, sources)]
     if not any(re.fullmatch(form, wanted) for form in forms):
         usual = [f"val-core/{one}/{name}/{end}" for one in sources for name in ("acc", "reward") for end in endings]
         raise ConfigError(

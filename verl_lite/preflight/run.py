@@ -15,7 +15,9 @@ from verl_lite.preflight.machine import check_shared_memory
 from verl_lite.preflight.memory import choose_for_memory, device_bytes, estimate_memory
 from verl_lite.preflight.notices import describe_reference, likely_mistakes
 from verl_lite.preflight.outputs import check_best_metric, check_dump_folders, check_folders
-from verl_lite.preflight.settle import settle_hardware, settle_paths
+from verl_lite.preflight.plugins import settle_plugins
+from verl_lite.preflight.settle import settle_hardware, settle_paths, settle_reward_functions
+from verl_lite.reward.function import Function
 from verl_lite.run.manifest import saved_state
 
 log = logging.getLogger("verl_lite")
@@ -30,12 +32,14 @@ class Preflight:
         config, inputs, trainer = self.context.config, self.context.inputs, self.context.config.trainer
         roles = config.actor_rollout_ref
         lora = ", LoRA" if roles.model.uses_lora else ""
+        algorithm = f"{config.algorithm.adv_estimator}, {roles.actor.policy_loss.loss_mode} loss"
         facts = {
             "model": f"{roles.model.path} ({inputs.actor.parameters / 1e6:,.1f}M parameters{lora})",
             "devices": f"{trainer.nnodes} x {trainer.n_gpus_per_node} {trainer.device}, {trainer.precision}",
             "memory": f"roughly {self.memory_gib:.1f} GiB a device (an estimate)",
-            "algorithm": f"{config.algorithm.adv_estimator}, {roles.actor.policy_loss.loss_mode} loss",
+            "algorithm": "distillation alone" if config.distillation.is_alone else algorithm,
             "KL reference": describe_reference(config),
+            "teachers": ", ".join(teacher.source.path for teacher in inputs.teachers.values()),
             "rollout": roles.rollout.name,
             "data": f"{len(inputs.train):,} training and {len(inputs.val):,} validation prompts",
             "encoding": ", ".join(sorted({*inputs.train.encodings, *inputs.val.encodings})),
@@ -50,14 +54,14 @@ class Preflight:
         return "\n".join([*lines, describe_plan(config, len(inputs.train))])
 
 
-def run_preflight(config: Config) -> Preflight:
+def run_preflight(config: Config, reward_functions: tuple[Function, ...] = ()) -> Preflight:
     """Raises a `RefusedError` that says what to change."""
     remember_secrets(config)
-    config = settle_hardware(settle_paths(config))
+    config = settle_plugins(settle_hardware(settle_paths(settle_reward_functions(config, reward_functions))))
     check_rules(config)
     check_folders(config)
     check_shared_memory(config)
-    inputs = check_inputs(config)
+    inputs = check_inputs(config, reward_functions)
     check_dump_folders(config)
     check_best_metric(config, inputs.val.data_sources)
     for notice in likely_mistakes(config):

@@ -14,6 +14,7 @@ from verl_lite.config.multi_turn import MULTI_TURN
 from verl_lite.config.schema import Config
 from verl_lite.controller import cluster
 from verl_lite.errors import ClusterError, ConfigError
+from verl_lite.reward.function import FROM_PYTHON, Function
 
 log = logging.getLogger("verl_lite")
 TESTED_VLLM = "0.32.0"
@@ -22,6 +23,7 @@ PATHS = (
     "data.val_files",
     "reward.custom_reward_function.path",
     *(f"{MULTI_TURN}.{name}" for name in ("function_tool_path", "tool_config_path", "environment.path")),
+    *("data.map_function.path", "data.custom_cls.path", "data.sampler.class_path", "global_profiler.save_path"),
     "trainer.default_local_dir",
     "trainer.resume_from_path",
     "trainer.rollout_data_dir",
@@ -31,6 +33,7 @@ FOLDERS_OR_HUB_NAMES = (
     "actor_rollout_ref.model.path",
     "actor_rollout_ref.model.tokenizer_path",
     "actor_rollout_ref.model.lora_adapter_path",
+    "actor_rollout_ref.ref.model.path",
     "critic.model.path",
     "reward.reward_model.model_path",
 )
@@ -42,10 +45,27 @@ def settle_paths(config: Config) -> Config:
     for key in PATHS:
         if value := value_of(config, key):
             values[key] = list(map(_absolute, value)) if isinstance(value, list) else _absolute(value)
-    for key in FOLDERS_OR_HUB_NAMES:
-        if (value := value_of(config, key)) and (value.startswith(("~", ".")) or os.path.isdir(value)):
+    named = {key: value_of(config, key) for key in FOLDERS_OR_HUB_NAMES}
+    named |= {
+        f"distillation.teacher_models.{name}.model_path": one.model_path
+        for name, one in config.distillation.teachers.items()
+    }
+    for key, value in named.items():
+        if value and (value.startswith(("~", ".")) or os.path.isdir(value)):
             values[key] = _absolute(value)
     return config.with_values(values)
+
+
+def settle_reward_functions(config: Config, functions: tuple[Function, ...]) -> Config:
+    """The config names the functions that came from Python, so that a later launch without them is refused."""
+    if not functions:
+        return config
+    if not all(map(callable, functions)):
+        raise ConfigError("reward_fn must be a callable, or a list of them.")
+    plain = [getattr(getattr(one, "func", one), "__name__", type(one).__name__).strip("<>") for one in functions]
+    names = [name if plain.count(name) == 1 else f"{name}_{place + 1}" for place, name in enumerate(plain)]
+    key = "reward.custom_reward_function"
+    return config.with_values({f"{key}.path": FROM_PYTHON, f"{key}.name": names if names[1:] else names[0]})
 
 
 def _absolute(path: str) -> str:

@@ -39,7 +39,7 @@ def check_visible_on_nodes(config: Config, workers: RayWorkerGroup) -> None:
 
 def check_loaded_models(context: RunContext, workers: RayWorkerGroup) -> None:
     config, passes = context.config, context.plan.passes
-    for role in (role for role in ("actor", "ref", "critic") if role in passes):
+    for role in (role for role in ("actor", "ref", "teacher", "critic") if role in passes):
         facts = workers.role(role, ModelRole).describe()
         if not facts["why_not_packed"]:
             log.info(f"The {role} runs with {', '.join(facts['paths'])}.")

@@ -1,69 +1,113 @@
-"""verl's contract for a reward function: how it is found and what it is passed."""
+"""Finds the reward functions and calls them. This runs in a supervised process, unless `reward.num_workers` is 0."""
 
 import inspect
+import pickle
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from verl_lite.reward import scorers
+from verl_lite.reward.arguments import OFFERED, PLURAL, VERLS, Arguments, RewardRequest, Wants
 from verl_lite.reward.results import Outcome, read_batch_result, read_result
 from verl_lite.supervisor.calls import Handler, UnusableProgramError
 from verl_lite.supervisor.imports import import_source
+from verl_lite.supervisor.worker import call_without_blocking
 
-ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info", "messages")
-BATCH_ARGUMENTS = ("data_sources", "solution_strs", "ground_truths", "extra_infos", "messages")
-# verl does not pass these, so `**kwargs` that go on to another function must not catch them.
-ONLY_BY_NAME = {"messages"}
+Function = Callable[..., Any]
+FROM_PYTHON = "python://"
 
 
 @dataclass(frozen=True)
 class FunctionSpec:
-    path: str | None  # A file, or `pkg://` and a module. None is the built-in scorers.
-    name: str
+    """`path` is a file, or `pkg://` and a module, or None for the built-in scorers.
+
+    With `FROM_PYTHON` as the path, the functions are `given`: themselves, or pickled for another process.
+    """
+
+    path: str | None
+    names: tuple[str, ...]
     kwargs: dict[str, Any]
-    batched: bool
+    batched: bool = False
+    use_threads: bool = False
+    given: tuple[Function, ...] | bytes = ()
 
-    def __str__(self) -> str:
-        return f"{self.name} in {self.path}" if self.path else "the built-in scorer"
-
-    def load(self) -> tuple[Handler, bool]:
-        """The handler takes the values of `ARGUMENTS` in order. The fact is whether it needs a ground truth."""
-        function = _import_function(self.path, self.name) if self.path else scorers.compute_score
-        offered, signature = BATCH_ARGUMENTS if self.batched else ARGUMENTS, inspect.signature(function)
-        wanted = self._wanted(offered, signature)
-
-        def read(result: Any, values: tuple[Any, ...]) -> list[Outcome]:
-            return read_batch_result(result, len(values[0])) if self.batched else [read_result(result)]
-
-        async def read_later(result: Awaitable[Any], values: tuple[Any, ...]) -> list[Outcome]:
-            return read(await result, values)
-
-        def call(values: tuple[Any, ...]) -> Any:
-            result = function(**{name: values[offered.index(name)] for name in wanted} | self.kwargs)
-            return (read_later if inspect.isawaitable(result) else read)(result, values)
-
-        truth = offered[ARGUMENTS.index("ground_truth")]
-        return call, truth in signature.parameters and truth not in self.kwargs
-
-    def _wanted(self, offered: tuple[str, ...], signature: inspect.Signature) -> list[str]:
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-        wanted = [name for name in offered if name in signature.parameters or (takes_any and name not in ONLY_BY_NAME)]
-        try:
-            signature.bind(**dict.fromkeys([*wanted, *self.kwargs]))
-        except TypeError as error:
-            advice = f"It is called by keyword with any of {', '.join(offered)}, and all of its reward_kwargs."
-            if ({*ARGUMENTS, *BATCH_ARGUMENTS} - set(offered)) & set(signature.parameters):
-                advice += f" Its names suggest reward.reward_manager.name={'naive' if self.batched else 'batch'}."
-            raise UnusableProgramError(f"its signature {signature} does not fit: {error}.\n{advice}") from None
-        return wanted
-
-
-def _import_function(source: str, name: str) -> Callable[..., Any]:
-    module = import_source(source, "reward.custom_reward_function.path")
-    if not callable(getattr(module, name, None)):
-        defined = [key for key, value in inspect.getmembers(module, inspect.isfunction) if not key.startswith("_")]
-        raise UnusableProgramError(
-            f"the file has no such function. It has: {', '.join(defined) or 'none'}. "
-            "Check reward.custom_reward_function.name."
+    def describe(self, *names: str) -> str:
+        listed = ", ".join(names or self.names)
+        return (
+            "the built-in scorer"
+            if not self.path
+            else listed
+            if self.path == FROM_PYTHON
+            else f"{listed} in {self.path}"
         )
-    return getattr(module, name)
+
+    def load(self) -> tuple[Handler, list[Wants]]:
+        """The handler takes a function's number and its requests, and gives an outcome for each."""
+        functions = self._functions()
+        arguments = [
+            Arguments(one, name, self.batched, self.kwargs) for one, name in zip(functions, self.names, strict=True)
+        ]
+        if unused := [key for key in self.kwargs if not any(key in one.kwargs for one in arguments)]:
+            signatures = " or ".join(str(one.signature) for one in arguments)
+            raise UnusableProgramError(
+                f"its signature {signatures} does not fit: unexpected keyword argument {unused[0]!r}."
+            )
+        for one in arguments:
+            _check_form(one)
+        return lambda payload: self._call(functions[payload[0]], arguments[payload[0]], payload[1]), [
+            one.wants for one in arguments
+        ]
+
+    def _call(self, function: Function, arguments: Arguments, requests: list[RewardRequest]) -> Any:
+        is_a_part = len(self.names) > 1
+
+        def read(result: Any) -> list[Outcome]:
+            if arguments.form == "single":
+                return [read_result(result, is_a_part)]
+            return read_batch_result(result, len(requests), is_a_part)
+
+        async def read_later(result: Awaitable[Any]) -> list[Outcome]:
+            return read(await result)
+
+        call = partial(function, **arguments.of(requests))
+        result = call_without_blocking(call) if self.use_threads else call()
+        return read_later(result) if inspect.isawaitable(result) else read(result)
+
+    def _functions(self) -> list[Function]:
+        if not self.path:
+            return [scorers.compute_score]
+        if self.path == FROM_PYTHON:
+            if not self.given:
+                raise UnusableProgramError(
+                    "the run got it from Python. Pass it as reward_fn again, or set reward.custom_reward_function.path."
+                )
+            return list(pickle.loads(self.given) if isinstance(self.given, bytes) else self.given)
+        module = import_source(self.path, "reward.custom_reward_function.path")
+        if missing := [name for name in self.names if not callable(getattr(module, name, None))]:
+            defined = [key for key, _ in inspect.getmembers(module, inspect.isfunction) if not key.startswith("_")]
+            raise UnusableProgramError(
+                f"the file has no such function{f' as {missing[0]}' * (len(self.names) > 1)}. It has: "
+                f"{', '.join(defined) or 'none'}. Check reward.custom_reward_function.name."
+            )
+        return [getattr(module, name) for name in self.names]
+
+
+def _check_form(arguments: Arguments) -> None:
+    others = {"single": [PLURAL[name] for name in VERLS], "batch": list(VERLS), "trl": []}[arguments.form]
+    positional = [one for one in arguments.signature.parameters.values() if one.kind is one.POSITIONAL_ONLY]
+    if mistaken := [name for name in arguments.wants.required_columns if name in others]:
+        manager = "batch" if arguments.form == "single" else "naive"
+        problem = f"there is no argument {mistaken[0]!r}. Its names suggest reward.reward_manager.name={manager}"
+    elif positional:
+        problem = f"{positional[0].name!r} cannot be passed by keyword"
+    else:
+        return
+    raise UnusableProgramError(
+        f"its signature {arguments.signature} does not fit: {problem}.\n{how_it_is_called(arguments.wants)}"
+    )
+
+
+def how_it_is_called(wants: Wants) -> str:
+    offered = ", ".join(OFFERED[wants.form])
+    return f"It is called by keyword with any of {offered}, the row's columns, and its reward_kwargs."

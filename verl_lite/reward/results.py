@@ -3,15 +3,36 @@
 import math
 import reprlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 MAX_DEPTH = 32
 
-Outcome = tuple[float, dict[str, Any]] | str  # A score with its extras, or why there is none.
+# A score with its extras, or why there is none, or None from one of several functions that does not apply.
+Outcome = tuple[float, dict[str, Any]] | str | None
 
 
-def read_result(result: Any) -> Outcome:
+@dataclass(frozen=True)
+class RewardResult:
+    score: float | None  # None only under `on_error=skip`.
+    extras: dict[str, Any] = field(default_factory=dict)
+
+
+def combined(names: Sequence[str], weights: Sequence[float], outcomes: Sequence[Outcome]) -> RewardResult:
+    """With several functions, each one's own score is an extra. A key that an earlier one took gets a prefix."""
+    parts = {name: one for name, one in zip(names, outcomes, strict=True) if isinstance(one, tuple)}
+    if not parts or any(isinstance(outcome, str) for outcome in outcomes):
+        return RewardResult(None)
+    extras: dict[str, Any] = {name: score for name, (score, _) in parts.items() if len(names) > 1}
+    for name, (_, own) in parts.items():
+        extras |= {f"{name}.{key}" if key in extras else key: value for key, value in own.items()}
+    return RewardResult(sum(weights[names.index(name)] * score for name, (score, _) in parts.items()), extras)
+
+
+def read_result(result: Any, is_a_part: bool = False) -> Outcome:
+    if result is None and is_a_part:
+        return None
     if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping):
         result = {**result[1], "score": result[0]}
     is_dict = isinstance(result, Mapping)
@@ -23,14 +44,15 @@ def read_result(result: Any) -> Outcome:
         (score,) = score
     if not isinstance(score, int | float):
         return f"returned the score {reprlib.repr(value if score is None else score)}, which is not a finite number"
-    extras = plain({key: item for key, item in result.items() if key != "score"}) if is_dict else {"acc": float(score)}
-    return float(score), extras
+    if is_dict:
+        return float(score), plain({key: item for key, item in result.items() if key != "score"})
+    return float(score), {} if is_a_part else {"acc": float(score)}
 
 
-def read_batch_result(result: Any, count: int) -> list[Outcome]:
+def read_batch_result(result: Any, count: int, is_a_part: bool = False) -> list[Outcome]:
     if isinstance(result, Mapping | str) or not hasattr(result, "__iter__"):
         return [f"returned {reprlib.repr(result)}, not a list with one result for each response"] * count
-    outcomes = [read_result(item) for item in result]
+    outcomes = [read_result(item, is_a_part) for item in result]
     return outcomes if len(outcomes) == count else [f"returned {len(outcomes)} results for {count} responses"] * count
 
 

@@ -9,6 +9,7 @@ from verl_lite.config.schema import Config
 from verl_lite.config.secrets import shareable
 from verl_lite.controller.dispatch import gathered
 from verl_lite.data.files import SEPARATORS, find_files
+from verl_lite.data_hooks.sources import local_patterns
 from verl_lite.engine.export import DESCRIPTION
 from verl_lite.engine.state import shard_sizes
 from verl_lite.errors import CheckpointError
@@ -110,7 +111,8 @@ class Checkpoints:
 
     def _is_read_anew(self, saved: dict[str, str], ours: dict[str, str]) -> bool:
         """The first release changed line ends in a table's cells, and lost the columns in partitions' names."""
-        files = [file for pattern in self._config.data.train_files for file in find_files(pattern)]
+        patterns = set(self._config.data.train_files) & set(local_patterns(self._config.data))
+        files = [file for pattern in patterns for file in find_files(pattern)]
         may_differ = any(file.suffix.lower() in SEPARATORS or "=" in file.parent.name for file in files)
         if is_same := may_differ and saved["shown"].rpartition(" [")[0] == ours["shown"].rpartition(" [")[0]:
             log.warning(

@@ -39,7 +39,8 @@ class Manifest:
         files = {str(path.relative_to(folder)): checksum for path, checksum in (known or {}).items()}
         names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
         files |= _checksums(folder, [name for name in names if name not in files])
-        version = 2 if self.state.get("pending") else 1  # A release that reads only format 1 would lose those prompts.
+        # A release that reads only format 1 would lose these.
+        version = 2 if self.state.get("pending") or "curriculum" in self.state.get("sampler", ()) else 1
         content = {"format_version": version, **asdict(self), "files": dict(sorted(files.items()))}
         (folder / MANIFEST).write_text(json.dumps(content, indent=1))
         for path in [*folder.rglob("*"), folder]:

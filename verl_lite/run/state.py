@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from verl_lite.config.schema import Config
+from verl_lite.data.prompts import PromptSet
 from verl_lite.data.sampler import PromptSampler
+from verl_lite.data_hooks.curriculum import Curriculum
 from verl_lite.run.prompt_queue import PromptQueue
 
 
@@ -21,9 +23,11 @@ class TrainState:
     validation_pending: bool = False
 
     @classmethod
-    def start(cls, config: Config, rows: int, saved: dict[str, Any] | None = None) -> "TrainState":
-        seed = config.trainer.seed if config.data.seed is None else config.data.seed
-        state = cls(PromptQueue(PromptSampler(rows, config.data.shuffle, seed)), config.algorithm.kl_ctrl.kl_coef)
+    def start(cls, config: Config, prompts: PromptSet, saved: dict[str, Any] | None = None) -> "TrainState":
+        data, seed = config.data, config.data_seed
+        is_chosen = data.sampler.class_path and not config.trainer.val_only
+        sampler = Curriculum(data, prompts, seed) if is_chosen else PromptSampler(len(prompts), data.shuffle, seed)
+        state = cls(PromptQueue(sampler), config.algorithm.kl_ctrl.kl_coef)
         if saved:
             state.prompts.restore(saved)
             state.step, state.best_step, state.best_value = saved["step"], saved["best_step"], saved["best_value"]

@@ -42,12 +42,13 @@ class Session:
 
 @dataclass(eq=False)
 class Call:
-    """A call that `ends_session` waits for the session's other calls."""
+    """A call that `ends_session` waits for the session's other calls. `not_before` is a `time.monotonic()`."""
 
     payload: Any
     session: Session | None = None
     ends_session: bool = False
     alone: bool = False
+    not_before: float = 0.0
     pid: int | None = None
     future: Future[Any] = field(default_factory=Future)
 

@@ -19,7 +19,7 @@ _packages: dict[Path, str] = {}
 
 def absolute_source(source: str) -> str:
     """A source is a file, with or without `file://`, or `pkg://` and a module."""
-    if source.startswith(MODULE_PREFIX):
+    if "://" in source and not source.startswith("file://"):
         return source
     return str(Path(source.removeprefix("file://")).expanduser().absolute())
 

@@ -47,7 +47,7 @@ class Supervisor:
         self._processes: list[UserProcess] = []
         self._home_of: dict[Session, UserProcess] = {}
         self._under_way: dict[int, Call] = {}
-        self._free, self._pinned, self._lone, self._asking = (deque[Call]() for _ in range(4))
+        self._free, self._pinned, self._lone, self._asking, self._delayed = (deque[Call]() for _ in range(5))
         self._server: threading.Thread | None = None
         self._lock, self._closing = threading.Lock(), False
         self._abort_with: Exception | None = None
@@ -115,18 +115,22 @@ class Supervisor:
 
     @property
     def _queues(self) -> tuple[deque[Call], ...]:
-        return self._free, self._pinned, self._lone, self._asking
+        return self._free, self._pinned, self._lone, self._asking, self._delayed
 
     def _queue_of(self, call: Call) -> deque[Call]:
         if call.payload is None:
             return self._asking
+        if call.not_before and call.not_before > time.monotonic():
+            return self._delayed
         if call.session and (call.session.is_lost or call.ends_session or call.session in self._home_of):
             return self._pinned
         return self._lone if call.alone or (call.session and call.session.alone) else self._free
 
     def _hand_out(self) -> None:
-        for _ in range(len(self._lone)):  # Another call of the same session may have got a process meanwhile.
-            self._queue_of(self._lone[0]).append(self._lone.popleft())
+        # A delay may be over, and another call of the same session may have got a process.
+        for queue in (self._delayed, self._lone):
+            for _ in range(len(queue)):
+                self._queue_of(queue[0]).append(queue.popleft())
         self._hand_out_pinned()
         self._hand_out_lone()
         shared = [process for process in self._processes if not (process.is_private or process.abandoned)]

@@ -35,7 +35,7 @@ LONGEST_REPORT = 20_000
 # Frames of these say nothing about the user's code.
 OUR_FILES = (
     "<frozen importlib",
-    *(str(Path(__file__).parents[1] / part) for part in ("supervisor", "tools", "reward/function.py")),
+    *(str(Path(__file__).parents[1] / part) for part in ("supervisor", "tools", "data_hooks", "reward/function.py")),
 )
 
 current_call: ContextVar[int | None] = ContextVar("current_call", default=None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from verl_lite.config.multi_turn import MultiTurnConfig
 from verl_lite.config.schema import Config
 from verl_lite.data.rows import Row
+from verl_lite.data_hooks.columns import column_of
 from verl_lite.registry import BUILT_IN_PARSERS
 from verl_lite.supervisor.calls import Limits
 from verl_lite.supervisor.supervisor import Supervisor
@@ -27,7 +28,7 @@ class AgentSetup:
         """The name of its class."""
         if not self.settings.environment.path:
             return None
-        named = row.routing.get("environment") or row.extra_info.get("environment")
+        named = column_of(row, "environment")
         return str(named).strip() if named else self.settings.environment.name
 
 

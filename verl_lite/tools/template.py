@@ -52,7 +52,7 @@ class ChatTemplate(PromptEncoder):
         }
 
     def schemas_for(self, row: Row) -> list[Schema]:
-        if row.routing.get("agent_name") == "single_turn_agent":
+        if row.columns.get("agent_name") == "single_turn_agent":
             return []
         selected = row.extra_info.get("tool_selection") or self._schemas
         names = [selected] if isinstance(selected, str) else selected
@@ -131,7 +131,7 @@ class ChatTemplate(PromptEncoder):
         return rest
 
     def _render(self, messages: list[Message], schemas: list[Schema], goes_on: bool) -> str:
-        row = Row(messages, True, "", None, {}, False, (), {})
+        row = Row(messages, True, "", None, {}, False, {})
         options = {"add_generation_prompt": goes_on, "continue_final_message": False}
         return super().render(row, **self._tools_argument(schemas) | options)
 

@@ -1,5 +1,7 @@
 """From a batch's scores to its per-token rewards, advantages and returns."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -8,6 +10,7 @@ from verl_lite.algorithms.kl import kl_estimate
 from verl_lite.batch import Batch
 from verl_lite.config.schema import Config
 from verl_lite.tracking.step_metrics import StepMetrics
+from verl_lite.trainer.named_inputs import named_input
 
 
 def add_advantages(batch: Batch, config: Config, kl_coef: float, metrics: StepMetrics) -> Batch:
@@ -25,9 +28,13 @@ def add_advantages(batch: Batch, config: Config, kl_coef: float, metrics: StepMe
         metrics["actor/reward_kl_penalty_coeff"] = kl_coef
     rewards.values[rewards.offsets[1:] - 1] += batch["score"]
 
+    if config.distillation.is_alone:
+        nothing = mask.like(np.zeros(len(mask.values), np.float32))
+        return batch.with_columns(reward=batch["score"], advantages=nothing, returns=nothing)
+
     values = batch["values"].where(mask) if config.uses_critic else None
     baseline = batch["greedy_score"] if algorithm.adv_estimator == "remax" else None
-    inputs = AdvantageInputs(rewards, batch["group"], values, baseline)
+    inputs = AdvantageInputs(rewards, batch["group"], values, baseline, partial(named_input, batch))
     estimates = estimate_advantages(inputs, algorithm)
     advantages, returns = (mask.filled_with(one.values.astype(np.float32, copy=False)) for one in estimates)
     return batch.with_columns(reward=inputs.scores, advantages=advantages, returns=returns)

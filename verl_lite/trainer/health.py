@@ -16,6 +16,7 @@ MEMORY_KEYS = {
     "actor.compute_log_prob": f"lower {ROLLOUT}.log_prob_max_token_len_per_gpu or log_prob_micro_batch_size_per_gpu",
     "ref.compute_log_prob": "lower actor_rollout_ref.ref.log_prob_max_token_len_per_gpu or "
     "log_prob_micro_batch_size_per_gpu",
+    "teacher.": "lower actor_rollout_ref.ref.log_prob_max_token_len_per_gpu; set its fsdp_config.param_offload",
     "critic.update": "lower critic.ppo_max_token_len_per_gpu or ppo_micro_batch_size_per_gpu",
     "critic.compute_values": "lower critic.forward_max_token_len_per_gpu or forward_micro_batch_size_per_gpu",
     "reward_model.classify": "lower reward.reward_model.forward_max_token_len_per_gpu or micro_batch_size_per_gpu",
@@ -43,7 +44,7 @@ class HealthCheck:
         score, gap = metrics["critic/score/max"], metrics.get("training/rollout_log_probs_diff_mean", 0)
         is_fresh = not metrics.get("training/off_policy/trajectory_staleness_worst/max")  # Older weights do differ.
         self._note(
-            "constant", score == metrics["critic/score/min"], 10,
+            "constant", score == metrics["critic/score/min"] and "actor/distillation/loss" not in metrics, 10,
             f"All responses have had the same reward (now {score:g}) for 10 steps, so there is nothing to learn from. "
             "Read some responses in samples.jsonl, and check the reward function.",
         )  # fmt: skip

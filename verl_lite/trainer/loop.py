@@ -11,9 +11,10 @@ from verl_lite.run.stopping import StopRequest
 from verl_lite.tracking.step_metrics import StepMetrics
 from verl_lite.trainer.deployment import Deployment
 from verl_lite.trainer.health import HealthCheck
-from verl_lite.trainer.metrics import validation_metrics
+from verl_lite.trainer.profiling import profiled
 from verl_lite.trainer.step import train_step
 from verl_lite.trainer.updates import Updater
+from verl_lite.trainer.validation import validation_metrics
 
 
 def is_finished(context: RunContext, state: TrainState) -> bool:
@@ -51,7 +52,8 @@ class TrainingLoop:
         while not (trainer.val_only or is_finished(self._context, state)):
             self._deployment.at_step(state.step + 1)
             watch.at_step(state.step + 1)
-            batch, metrics = train_step(self._context, state, self._models, self._collector, self._updater)
+            with profiled(self._config, self._models.group, state.step + 1):
+                batch, metrics = train_step(self._context, state, self._models, self._collector, self._updater)
             state.validation_pending = validates and self._is_due(trainer.test_freq)
             if stop.signal_number or self._is_due(trainer.save_freq):  # It comes first, because the rest can fail.
                 self._save(metrics, watch)
@@ -78,7 +80,7 @@ class TrainingLoop:
     def _validate(self) -> dict[str, float]:
         batch = self._collector.validate(self._state.step)
         self._recorder.responses(self._state.step, batch, "val")
-        return validation_metrics(batch, self._config.actor_rollout_ref.rollout.val_kwargs.n)
+        return validation_metrics(batch, self._config)
 
     def _validate_step(self, metrics: StepMetrics, watch: DriverWatch) -> StepMetrics:
         with metrics.timed("testing"):

@@ -5,12 +5,11 @@ from math import prod
 import numpy as np
 
 from verl_lite.batch import Batch
-from verl_lite.batch.partition import rows_by
 from verl_lite.config.schema import Config
 from verl_lite.preflight.context import RunContext
 
 # These come from the workers already weighted. The other statistics are means over the tokens that were trained on.
-LOSSES = ("pg_loss", "kl_loss", "vf_loss")
+LOSSES = ("pg_loss", "kl_loss", "vf_loss", "distillation/loss")
 LARGEST_METRIC = float(np.finfo(np.float32).max)  # Loggers store fp32, and a mean of larger values could overflow.
 
 
@@ -50,7 +49,7 @@ def batch_metrics(batch: Batch, context: RunContext) -> dict[str, float]:
     if context.inputs.agent:
         spreads["response_length"] = mask.where(mask).lengths
         metrics |= episode_metrics(batch)
-    metrics |= _spreads(spreads)
+    metrics |= spreads_of(spreads)
     if unknown := int((batch["response_ids"].values >= context.vocabulary_size).sum()):
         metrics["response/unknown_tokens"] = unknown
     if config.uses_critic:
@@ -67,7 +66,7 @@ def episode_metrics(batch: Batch) -> dict[str, float]:
     )
     names = ("num_turns", "seconds", "calls", "failed_calls", "cut_results", "restarts")
     turns, seconds, calls, failed, cut, restarts = (np.array([getattr(one, name) for one in records]) for name in names)
-    metrics = _spreads({"num_turns": turns, "training/num_turns": turns, "timing_s/agent_loop/tool_calls": seconds})
+    metrics = spreads_of({"num_turns": turns, "training/num_turns": turns, "timing_s/agent_loop/tool_calls": seconds})
     metrics["response_length/clip_ratio"] = endings.count("length") / len(batch)
     metrics["episodes/max_turns_ratio"] = endings.count("max_turns") / len(batch)
     metrics["episodes/restarted"] = int(np.count_nonzero(restarts))
@@ -82,7 +81,7 @@ def staleness_metrics(batch: Batch, step: int) -> dict[str, float]:
     """A trajectory's staleness counts from its newest token, and its worst staleness from its oldest."""
     oldest, newest = batch["oldest_version"], batch["newest_version"]
     series = {"spans": newest - oldest + 1, "staleness": step - 1 - newest, "staleness_worst": step - 1 - oldest}
-    return _spreads({f"training/off_policy/trajectory_{name}": values for name, values in series.items()})
+    return spreads_of({f"training/off_policy/trajectory_{name}": values for name, values in series.items()})
 
 
 def pace_metrics(metrics: dict[str, float], config: Config, step: int, epoch: int) -> dict[str, float]:
@@ -96,26 +95,9 @@ def pace_metrics(metrics: dict[str, float], config: Config, step: int, epoch: in
     }
 
 
-def _spreads(series: dict[str, np.ndarray]) -> dict[str, float]:
+def spreads_of(series: dict[str, np.ndarray]) -> dict[str, float]:
     kinds = ("mean", "max", "min")
     return {f"{name}/{kind}": float(getattr(values, kind)()) for name, values in series.items() for kind in kinds}
-
-
-def validation_metrics(batch: Batch, n: int) -> dict[str, float]:
-    """By data source. The core metric is `acc` where the reward gives one."""
-    records = [one.interaction for one in batch["trajectory"] if one.interaction]
-    metrics = _spreads({"val-aux/num_turns": np.array([one.num_turns for one in records])}) if records else {}
-    sources = np.array([prompt.data_source for prompt in batch["prompt"]])
-    for source in dict.fromkeys(sources.tolist()):
-        part = batch.select("group", "score", "extras").take(np.flatnonzero(sources == source))
-        series, groups = numeric_extras(part) | {"reward": part["score"]}, rows_by(part, "group")
-        for name, values in series.items():
-            section = "val-core" if name == ("acc" if "acc" in series else "reward") else "val-aux"
-            by_prompt = [known for rows in groups if len(known := values[rows][~np.isnan(values[rows])])]
-            metrics[f"{section}/{source}/{name}/mean@{n}"] = float(np.mean([one.mean() for one in by_prompt]))
-            if n > 1:
-                metrics[f"{section}/{source}/{name}/best@{n}"] = float(np.mean([one.max() for one in by_prompt]))
-    return metrics
 
 
 def numeric_extras(batch: Batch) -> dict[str, np.ndarray]:

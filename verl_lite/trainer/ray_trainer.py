@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import traceback
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from verl_lite.episodes.collector import Collector
 from verl_lite.episodes.requests import Requests
 from verl_lite.errors import ClusterError, Failure, RunFailedError, StoppedError, VerlLiteError, WorkerError
 from verl_lite.preflight import run_preflight
+from verl_lite.reward.function import Function
 from verl_lite.reward.pool import RewardPool
 from verl_lite.run import names
 from verl_lite.run.checkpoints import Checkpoints
@@ -36,10 +38,13 @@ log = logging.getLogger("verl_lite")
 
 
 class RayPPOTrainer:
-    """`RayPPOTrainer(load_config(overrides)).fit()`. The constructor runs the pre-flight, and starts no worker."""
+    """`RayPPOTrainer(load_config(overrides)).fit()`. The constructor runs the pre-flight, and starts no worker.
 
-    def __init__(self, config: Config) -> None:
-        self._preflight = run_preflight(config)
+    `reward_fn` takes the place of the config's reward function. It is a callable, or a list of them.
+    """
+
+    def __init__(self, config: Config, reward_fn: Function | Sequence[Function] = ()) -> None:
+        self._preflight = run_preflight(config, (reward_fn,) if callable(reward_fn) else tuple(reward_fn))
         self._context = self._preflight.context
         self.config = self._context.config
         self._folder = RunFolder(self.config.trainer)
@@ -124,7 +129,7 @@ class RayPPOTrainer:
         config, folder, trains = self.config, self._folder, not self.config.trainer.val_only
         path, manifest = self._checkpoints.find() or (None, None)
         folder.identify(path)
-        state = TrainState.start(config, len(self._context.inputs.train), manifest.state if manifest else None)
+        state = TrainState.start(config, self._context.inputs.train, manifest.state if manifest else None)
         if path and manifest and trains:
             self._note_changes(path, manifest, state)
             if is_finished(self._context, state) and not state.validation_pending:
@@ -137,7 +142,9 @@ class RayPPOTrainer:
                 return None
         folder.clear_failure()
         recorder.loggers()
-        pool = cleanup.enter_context(closing(RewardPool(config.reward, config.env_vars)))
+        pool = cleanup.enter_context(
+            closing(RewardPool(config.reward, config.env_vars, self._context.inputs.reward_functions))
+        )
         deployment = Deployment(self._context, folder, self._restarts, cleanup)
         if not (folder.path / names.CONFIG).exists():  # An earlier run's stays with its other files for now.
             self._write_config()

@@ -9,6 +9,7 @@ from verl_lite.run.state import TrainState
 from verl_lite.tracking.step_metrics import StepMetrics
 from verl_lite.trainer.advantages import add_advantages
 from verl_lite.trainer.metrics import batch_metrics, pace_metrics, policy_metrics, staleness_metrics
+from verl_lite.trainer.teachers import add_teacher_columns
 from verl_lite.trainer.updates import TOKENS, Updater
 from verl_lite.workers.group import Models
 
@@ -25,15 +26,17 @@ def train_step(
 
         # The reward function may still be at work in its own processes during these passes.
         tokens = batch.select(*TOKENS)
+        if updater.needs_a_pass or not trains_actor:
+            old = metrics.measure("old_log_prob", models.actor.compute_log_prob, tokens)
+            batch = batch.with_columns(old_log_probs=old["log_probs"], entropy=old["entropy"])
+            metrics.update(policy_metrics(old, batch))
         if algorithm.rollout_correction.bypass_mode:
             batch = batch.with_columns(old_log_probs=batch["rollout_log_probs"])
-        elif updater.needs_old_log_probs or not trains_actor:
-            old = metrics.measure("old_log_prob", models.actor.compute_log_prob, tokens)
-            batch = batch.with_columns(old_log_probs=old["log_probs"])
-            metrics.update(policy_metrics(old, batch))
         if config.uses_reference:
             reference = metrics.measure("ref", models.reference.compute_log_prob, tokens)
             batch = batch.with_columns(ref_log_probs=reference["log_probs"])
+        if config.distillation.enabled:
+            batch = add_teacher_columns(batch, config.distillation, models, metrics)
         if config.uses_critic:
             values = metrics.measure("values", models.critic.compute_values, tokens)
             batch = batch.with_columns(values=values["values"])

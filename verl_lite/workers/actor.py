@@ -8,6 +8,7 @@ from pathlib import Path
 from safetensors.torch import save
 from torch import Tensor
 
+from verl_lite.algorithms.distillation import distillation_terms
 from verl_lite.algorithms.kl import kl_estimate
 from verl_lite.algorithms.losses import PolicyInputs, TokenLoss
 from verl_lite.batch import Batch
@@ -22,10 +23,12 @@ from verl_lite.engine.flops import FlopCounter, peak_flops
 from verl_lite.engine.heads import PolicyHead
 from verl_lite.engine.sharding import mean_over_ranks
 from verl_lite.engine.weights import persistent_buffers
+from verl_lite.registry import needs_of
 from verl_lite.workers.process import prepare_process
 from verl_lite.workers.role import TrainedRole, phase, row_sums
 
 PolicyLoss = Callable[[PolicyInputs, ActorConfig], TokenLoss]
+ROW_INPUT = "input:"  # A column that the loss asked for has this before its name.
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,8 @@ class Actor(TrainedRole):
         super().__init__(config, plan)
         model, self._settings = config.actor_rollout_ref.model, config.actor_rollout_ref.actor
         prepare_process(model)
-        self._policy_loss = policy_loss
+        self._policy_loss = partial(policy_loss, **self._settings.policy_loss.loss_kwargs)
+        self._entropy_has_a_gradient = bool(self._settings.entropy_coeff) or "entropy" in needs_of(policy_loss)
         self._temperature = config.actor_rollout_ref.rollout.log_prob_temperature
         self.engine = self.build_engine(
             head=PolicyHead,
@@ -68,7 +72,7 @@ class Actor(TrainedRole):
 
     @phase
     def update(self, batch: Batch, lr: float, options: UpdateOptions) -> Batch:
-        entropy = "gradient" if self._settings.entropy_coeff else "value" if options.returns_log_probs else "none"
+        entropy = "gradient" if self._entropy_has_a_gradient else "value" if options.returns_log_probs else "none"
         plan, loss = self.passes["actor"], partial(self._loss, options)
         result = self.engine.train_step(
             batch, plan, loss, lr, options.returns_log_probs, temperature=self._temperature, entropy=entropy
@@ -97,7 +101,9 @@ class Actor(TrainedRole):
         settings, log_probs, row = self._settings, outputs["log_probs"], columns["row"]
         old_log_probs = columns["old_log_probs"] if options.has_old_log_probs else log_probs.detach()
         mask = columns["loss_mask"].to(log_probs.dtype)
-        inputs = PolicyInputs(log_probs, old_log_probs, columns["advantages"], mask, row, len(columns["prefix"]))
+        named = columns | outputs | {"old_log_probs": old_log_probs}
+        named |= {name.removeprefix(ROW_INPUT): one[row] for name, one in columns.items() if name.startswith(ROW_INPUT)}
+        inputs = PolicyInputs(log_probs, old_log_probs, columns["advantages"], mask, row, len(columns["prefix"]), named)
         policy_terms, diagnostics = self._policy_loss(inputs, settings)
         if options.has_importance_weights:
             policy_terms = policy_terms * columns["importance_weights"]
@@ -108,4 +114,10 @@ class Actor(TrainedRole):
         if settings.use_kl_loss:
             terms["kl_loss"] = kl_estimate(log_probs, columns["ref_log_probs"], settings.kl_loss_type) * weight
             total = total + settings.kl_loss_coef * terms["kl_loss"]
-        return (total * mask).sum(), row_sums(terms | diagnostics | {"ppo_kl": -inputs.log_ratio}, columns)
+        if (distillation := self.config.distillation).enabled:
+            term, diagnostics["distillation/kl"] = distillation_terms(inputs, loss := distillation.distillation_loss)
+            if options.has_importance_weights and loss.use_policy_gradient:
+                term = term * columns["importance_weights"]
+            term = terms["distillation/loss"] = term * weight
+            total = term if distillation.is_alone else total + loss.distillation_loss_coef * term
+        return (total * mask).sum(), row_sums(terms | {"ppo_kl": -inputs.log_ratio} | diagnostics, columns)

@@ -10,7 +10,7 @@ from verl_lite.controller import RayWorkerGroup, cluster
 from verl_lite.registry import policy_losses
 from verl_lite.workers.actor import Actor
 from verl_lite.workers.critic import Critic
-from verl_lite.workers.frozen import Reference, RewardModel
+from verl_lite.workers.frozen import Reference, RewardModel, Teachers
 from verl_lite.workers.role import ModelRole, TrainedRole
 
 # glibc would return each large tensor to the kernel and fault its pages in again, a quarter of a CPU step.
@@ -50,6 +50,7 @@ def model_roles(config: Config, plan: Plan) -> dict[str, Callable[[], ModelRole]
     roles: dict[str, Callable[[], ModelRole]] = {
         "actor": partial(Actor, config, plan, policy_losses[loss]),
         "ref": partial(Reference, config, plan),
+        "teacher": partial(Teachers, config, plan),
         "critic": partial(Critic, config, plan),
         "reward_model": partial(RewardModel, config, plan),
     }
@@ -71,6 +72,10 @@ class Models:
     @property
     def reference(self) -> Reference:
         return self.group.role("ref", Reference)
+
+    @property
+    def teachers(self) -> Teachers:
+        return self.group.role("teacher", Teachers)
 
     @property
     def critic(self) -> Critic:

@@ -28,7 +28,8 @@ def phase(method: Method) -> Method:
     def measured(role: "Role", *args: Any, **kwargs: Any) -> Batch:
         memory.reset_peak(role.device)
         start = time.perf_counter()
-        result = method(role, *args, **kwargs)
+        with torch.profiler.record_function(method.__qualname__):
+            result = method(role, *args, **kwargs)
         usage = {"seconds": time.perf_counter() - start, "peak_memory_gb": memory.peak_gib(role.device)}
         return Batch(result.columns, result.meta | {name: largest_over_ranks(value) for name, value in usage.items()})
 
@@ -63,7 +64,7 @@ class ModelRole(Role):
 
 class TrainedRole(ModelRole):
     def build_engine(self, **spec: Any) -> Engine:
-        engine = super().build_engine(**spec)
+        engine = super().build_engine(**spec, updates=not self.config.trainer.val_only)
         if not self.config.trainer.val_only:
             engine.allocate_optimizer()
         return engine

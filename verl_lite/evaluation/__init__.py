@@ -1,0 +1,1 @@
+"""`verl-lite eval`: samples and scores models, and compares them on the same prompts."""

@@ -1,0 +1,63 @@
+"""Checks the frozen models that read the policy's token ids: a reference of its own, and teachers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from verl_lite.config.distillation import DistillationConfig
+from verl_lite.config.schema import Config
+from verl_lite.data.prompts import Prompt
+from verl_lite.data.tokenizer import load_tokenizer
+from verl_lite.data_hooks.columns import column_of
+from verl_lite.errors import DataError, ModelError
+from verl_lite.preflight.models import ModelFacts, inspect_model
+
+
+def inspect_reference(config: Config, tokenizer: Any) -> ModelFacts | None:
+    """None where there is no reference, or it is the actor's own model."""
+    if not (config.uses_reference and (source := config.actor_rollout_ref.own_reference)):
+        return None
+    return _with_the_same_tokens(inspect_model(source, key := "actor_rollout_ref.ref.model.path"), key, tokenizer)
+
+
+def inspect_teachers(config: Config, tokenizer: Any) -> dict[str, ModelFacts]:
+    keys = {name: f"distillation.teacher_models.{name}.model_path" for name in config.teacher_sources}
+    return {
+        name: _with_the_same_tokens(inspect_model(source, keys[name]), keys[name], tokenizer)
+        for name, source in config.teacher_sources.items()
+    }
+
+
+def _with_the_same_tokens(model: ModelFacts, key: str, tokenizer: Any) -> ModelFacts:
+    """One may have added tokens that the other lacks, as a chat model has beside its base model."""
+    try:
+        theirs = load_tokenizer(model.source.path, model.source.trust_remote_code)
+    except ModelError as error:
+        raise ModelError(f"{key} needs its tokenizer beside it, to show that it is the policy's. {error}") from None
+    vocabularies, added = (
+        (tokenizer.get_vocab(), theirs.get_vocab()),
+        {*tokenizer.get_added_vocab(), *theirs.get_added_vocab()},
+    )
+    for token in sorted({*vocabularies[0], *vocabularies[1]}):
+        ours, other = (vocabulary.get(token) for vocabulary in vocabularies)
+        if ours != other and not (token in added and None in (ours, other)):
+            raise ModelError(
+                f"{key}={model.source.path} has another tokenizer than the policy, but reads the policy's token ids: "
+                f"{token!r} is {other} there, and {ours} here. Choose a model of the policy's family."
+            )
+    return model
+
+
+def teacher_of(config: DistillationConfig, prompt: Prompt) -> str:
+    if len(teachers := config.teachers) == 1:
+        return next(iter(teachers))
+    value = prompt.data_source if config.teacher_key == "data_source" else column_of(prompt, config.teacher_key)
+    for name, teacher in teachers.items():
+        if teacher.key == str(value):
+            return name
+    keys = ", ".join(str(teacher.key) for teacher in teachers.values())
+    raise DataError(f"{prompt.origin} has the {config.teacher_key} {value!r}, but the teachers' keys are {keys}.")
+
+
+def check_routing(config: DistillationConfig, prompts: Iterable[Prompt]) -> None:
+    for prompt in prompts if len(config.teachers) > 1 else ():
+        teacher_of(config, prompt)

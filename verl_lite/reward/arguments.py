@@ -1,0 +1,102 @@
+"""What a reward function is passed: verl's arguments, TRL's lists, and the columns of the row."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, Literal
+
+from verl_lite.data_hooks.columns import find_column
+
+Form = Literal["single", "batch", "trl"]
+VERLS = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
+@dataclass(frozen=True)
+class RewardRequest:
+    """`messages` is the whole conversation, of which the first `prompt_length` are the prompt."""
+
+    data_source: str
+    solution_str: str
+    ground_truth: Any
+    extra_info: Any
+    origin: str  # Such as "train.parquet, row 17".
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    prompt_length: int = 0
+    is_plain_text: bool = False
+    response_ids: Iterable[Any] = ()
+    columns: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def prompt(self) -> list[dict[str, Any]]:
+        return self.messages[: self.prompt_length]
+
+
+Getter = Callable[[RewardRequest], Any]
+SINGLE: dict[str, Getter] = {
+    **{name: attrgetter(name) for name in (*VERLS, "messages", "prompt")},
+    "response_ids": lambda request: list(map(int, request.response_ids)),
+}
+PLURAL = {name: f"{name}s" for name in (*VERLS, "prompt")}
+OFFERED: dict[Form, dict[str, Getter]] = {
+    "single": SINGLE,
+    "batch": {PLURAL.get(name, name): getter for name, getter in SINGLE.items()},
+    "trl": {
+        "prompts": lambda request: request.prompt[0]["content"] if request.is_plain_text else request.prompt,
+        "completions": lambda one: one.solution_str if one.is_plain_text else one.messages[one.prompt_length :],
+        "completion_ids": SINGLE["response_ids"],
+        **{name: SINGLE[name] for name in ("data_source", "ground_truth", "extra_info")},
+    },
+}
+
+
+@dataclass(frozen=True)
+class Wants:
+    """What the driver must know of a function. `defaults` are its parameters that keep theirs, whatever the row has."""
+
+    name: str
+    form: Form
+    takes_ground_truth: bool
+    required_columns: tuple[str, ...]
+    defaults: tuple[str, ...]
+
+
+class Arguments:
+    """A parameter that is none of ours gets the column of its name, unless it has a default other than None."""
+
+    def __init__(self, function: Callable[..., Any], name: str, batched: bool, kwargs: dict[str, Any]) -> None:
+        self.signature = inspect.signature(function)
+        every = self.signature.parameters.values()
+        named = {one.name: one for one in every if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)}
+        self._takes_any = any(one.kind is one.VAR_KEYWORD for one in every)
+        is_trls = {"completions", "completion_ids"} & (named.keys() - kwargs.keys())
+        self.form: Form = "trl" if is_trls else "batch" if batched else "single"
+        offered = OFFERED[self.form]
+        # `**kwargs` that go on to another function must catch nothing that verl does not pass.
+        caught = offered if self.form == "trl" else list(offered)[: len(VERLS)]
+        self._getters = {key: offered[key] for key in offered if key in named or (self._takes_any and key in caught)}
+        self.kwargs = {key: value for key, value in kwargs.items() if self._takes_any or key in named}
+        others = {key: one.default for key, one in named.items() if key not in offered and key not in kwargs}
+        self._columns = [
+            key for key, default in others.items() if default is None or default is inspect.Parameter.empty
+        ]
+        self._kept = tuple(key for key in others if key not in self._columns)
+        truth = "ground_truths" if self.form == "batch" else "ground_truth"
+        required = tuple(key for key in self._columns if others[key] is not None)
+        self.wants = Wants(name, self.form, truth in named and truth not in kwargs, required, self._kept)
+
+    def of(self, requests: list[RewardRequest]) -> dict[str, Any]:
+        values = {name: list(map(getter, requests)) for name, getter in self._getters.items()}
+        columns = self._columns
+        if self.form == "trl" and self._takes_any:
+            present = dict.fromkeys(name for request in requests for name in request.columns)
+            columns = [*columns, *(name for name in present if name not in (*values, *self._kept, "prompt"))]
+        for name in columns:
+            found = [find_column(request.columns, request.extra_info, name) for request in requests]
+            if (
+                name in self.wants.required_columns
+                or name not in self._columns
+                or any(one is not None for one in found)
+            ):
+                values[name] = found
+        return ({name: one for name, (one,) in values.items()} if self.form == "single" else values) | self.kwargs
