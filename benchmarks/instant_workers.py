@@ -86,7 +86,7 @@ def time_steps(settings, responses, length, ranks):
         ids=np.ones(PROMPT_TOKENS, np.int32), data_source="", ground_truth="", extra_info={}, origin=""
     )
     inputs = SimpleNamespace(train=[prompt] * prompts, stop_tokens=(0,), runs_reward_function=True, reward_model=None)
-    plan, workers, state = make_plan(config), InstantWorkers(ranks, length), TrainState.start(config, prompts)
+    plan, workers, state = make_plan(config), InstantWorkers(ranks, length), TrainState.start(config, range(prompts))
     context = SimpleNamespace(config=config, plan=plan, inputs=inputs, total_steps=6, vocabulary_size=2)
     requests, updater, seconds = Requests(ranks), Updater(context, workers), []
     generation = ColocatedGeneration(plan.rollout, workers, requests)

@@ -120,7 +120,7 @@ def test_a_curriculum_sees_the_scores_and_resumes(train, code, tmp_path):
         )
     assert [parts.prompts(step) for step in (4, 5)] == [whole.prompts(step) for step in (4, 5)]
     assert not any("g" in prompt for prompt in whole.trained_prompts())
-    assert not set(whole.prompts(1)) & set(whole.prompts(2))
+    assert {*whole.prompts(1), *whole.prompts(2)} == set(whole.trained_prompts())  # The unseen come first.
     with pytest.raises(DataError, match="it has no method sample, update"):
         train(f"data.sampler={{class_path: {code}, class_name: Rows}}")
     with pytest.raises(RunFailedError, match="must return 8 indices below 27"):

@@ -47,7 +47,7 @@ def test_the_prompt_the_ids_and_any_column(score, caplog, monkeypatch):
     assert full.extras["seen"] == [[QUESTION], [4, 5], 3, "h", "n", "strict", verls]
     assert bare.extras["seen"][2:5] == [None, "h", None]
     assert "keeps its default for method" in caplog.text
-    with pytest.raises(ConfigError, match="(?s)missing a required argument: 'levle'.*The columns are: hint, level"):
+    with pytest.raises(ConfigError, match=r"(?s)missing a required argument: 'levle'.*The columns are: hint, level"):
         score("def compute_score(levle): pass", [request("a", level=1)])
 
 
@@ -55,7 +55,8 @@ def test_the_prompt_the_ids_and_any_column(score, caplog, monkeypatch):
 def test_trls_form(plain, score):
     source = """
         def compute_score(prompts, completions, completion_ids, answer, **kwargs):
-            return [{"score": 1, "seen": row} for row in zip(prompts, completions, completion_ids, answer, kwargs["id"])]
+            rows = zip(prompts, completions, completion_ids, answer, kwargs["id"])
+            return [{"score": 1, "seen": row} for row in rows]
         """
     results = score(source, [request("a", plain, answer=1, id=8), request("b", plain, answer=2, id=9)])
     shown = ["Q", "b"] if plain else [[QUESTION], [{"role": "assistant", "content": "b"}]]
@@ -152,7 +153,7 @@ def test_callables_from_python(train, tiny, tmp_path, monkeypatch):
         3 * len(line["response_ids"]) + 10 for line in run.responses()
     ]
     assert run.metrics[0]["reward/lambda_2"] == 1
-    with pytest.raises(ConfigError, match="reward.num_workers=0"):
+    with pytest.raises(ConfigError, match="num_workers=0"):
         fit(in_the_driver)
 
     async def in_a_notebook():

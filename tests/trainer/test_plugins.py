@@ -72,18 +72,18 @@ def test_gdpo(train, tiny):
         IN_PARTS,
     ]
     lines = (run := train(*ONE_STEP, *settings, "reward.reward_manager.name=gdpo")).responses()
-    acc, words = (plain.grpo_advantages([line | {"score": line[key]} for line in lines]) for key in ("acc", "words"))
+    acc, words = (plain.grpo_advantages([line | {"score": float(line[key])} for line in lines]) for key in ("acc", "words"))
     total = np.array(acc) + 0.5 * np.array(words)
     by_token = np.repeat(total, [len(line["response_ids"]) for line in lines])
     expected = plain.policy_gradient(tiny.model, lines, ((total - by_token.mean()) / by_token.std(ddof=1)).tolist())
     assert relative_gap(run.first_gradient(), expected) < 1e-4
-    with pytest.raises(RewardError, match="reads 'wrods'.*words"):
+    with pytest.raises(RewardError, match=r"reads 'wrods'.*words"):
         train(*settings, "algorithm.gdpo_reward_keys=[acc,wrods]")
 
 
 @pytest.mark.parametrize("mode", ["kl_cov", "clip_cov"])
 def test_the_covariance_losses_choose_over_the_whole_mini_batch(mode, train, tiny):
-    """The second pass over the samples is checked, because in the first the ratio is 1. AdamW keeps only its gradient."""
+    """The second pass is checked, because in the first the ratio is 1. With no momentum, AdamW keeps its gradient."""
     keys = (
         f"loss_mode: {mode}, kl_cov_ratio: 0.1, ppo_kl_coef: 2, clip_cov_ratio: 1, clip_cov_lb: 0.05, clip_cov_ub: 0.4"
     )

@@ -131,10 +131,6 @@ def _reward(config: Config) -> Iterator[Violation]:
     function, key = config.reward.custom_reward_function, "reward.custom_reward_function"
     if not function.names or len(set(function.names)) < len(function.names):
         yield violation(f"{key}.name", "it must name at least one function, and each only once.")
-    elif function.path and function.weights and len(function.weights) != len(function.names):
-        yield violation(
-            f"{key}.weights", f"there are {len(function.weights)} for {len(function.names)} functions.", None
-        )
     buffer, limit = shaping.overlong_buffer_cfg, shaping.max_resp_len
     if buffer.enable and not 0 < buffer.len <= limit:
         reason = f"{buffer.len} is not between 1 and reward.reward_kwargs.max_resp_len={limit}."

@@ -1,13 +1,15 @@
 """Finds a value in a row by a name that the user wrote in code or in the config."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verl_lite.data.records import Record, plain_name
-from verl_lite.data.rows import Row
+
+if TYPE_CHECKING:  # A reward process imports this file, and should start quickly.
+    from verl_lite.data.rows import Row
 
 
-def column_of(row: Row, name: str) -> Any:
+def column_of(row: "Row", name: str) -> Any:
     return find_column(row.columns, row.extra_info, name)
 
 

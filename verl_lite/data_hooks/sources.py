@@ -78,7 +78,8 @@ def _of_custom_class(sources: Sequence[str], config: DataConfig, tokenizer: Any)
             if prompt is None:
                 shown = preview(list(item) if isinstance(item, Mapping) else item)
                 raise DataError(f"Item {row} of {name} has no raw_prompt or {config.prompt_key}: {shown}.{HOW_TO_PORT}")
-            yield Place(str(name), row), _without_arrays({**item, config.prompt_key: prompt})
+            others = {column: value for column, value in item.items() if column != "raw_prompt"}
+            yield Place(str(name), row), _without_arrays(others | {config.prompt_key: prompt})
 
 
 def _mapped(rows: Rows, split: str, config: DataConfig) -> Rows:

@@ -58,7 +58,7 @@ class RewardPool:
         self, config: RewardConfig, env: Mapping[str, str] | None = None, functions: tuple[Function, ...] = ()
     ) -> None:
         self._config, self._spec, self._skips, self._retries = config, _function_spec(config, functions), 0, 0
-        self._weights = config.custom_reward_function.weights or [1.0] * len(self._spec.names)
+        self._weights = (self._spec.path and config.custom_reward_function.weights) or [1.0] * len(self._spec.names)
         self._wants: list[Wants] = []
         at_once = config.max_concurrency or sys.maxsize
         limits = Limits(
@@ -207,6 +207,8 @@ def _function_spec(config: RewardConfig, functions: tuple[Function, ...]) -> Fun
     custom, batched = config.custom_reward_function, config.reward_manager.name == "batch"
     if not custom.path:
         return FunctionSpec(None, ("compute_score",), {})
+    if custom.weights and len(custom.weights) != len(custom.names):
+        raise ConfigError(f"reward.custom_reward_function.weights has {len(custom.weights)} for {list(custom.names)}.")
     try:
         given = cloudpickle.dumps(functions) if functions and config.num_workers else functions
     except Exception as error:  # Any object's own __reduce__ may raise anything.
