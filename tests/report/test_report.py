@@ -92,7 +92,8 @@ def test_a_growing_run_with_repeated_steps_and_nulls(tmp_path):
         file.write(b'{"step": 4, "x\xe2')
     (tmp_path / "failure.json").write_text('{"kind": "di')
     run = read_run(tmp_path, "run")
-    assert (run.series("x").steps, run.series("x").finite, run.status) == ([1, 2, 3], [1, 2], "not finished")
+    assert (list(run.series("x").steps), list(run.series("x").finite)) == ([1, 2, 3], [1, 2])
+    assert run.status == "not finished"
     assert math.isnan(run.series("x").values[-1])
     assert "not finished" in Page(write_report([tmp_path])).texts
 

@@ -1,6 +1,7 @@
 """Draws the report's charts as inline SVG. Titles and legends are the page's."""
 
 import io
+import re
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
@@ -12,10 +13,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from verl_lite.report.runs import Run, Series
+from verl_lite.report.curves import Curve, curve_of
+from verl_lite.report.experiments import Experiment
+from verl_lite.report.runs import Run
 
-PALETTE = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")
-SMOOTH_FROM_POINTS = 60
+PALETTE = (
+    *("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2"),
+    *("#a16207", "#1e293b", "#84cc16", "#eab308", "#b91c1c", "#94a3b8"),
+)
+# With more lines than this, their raw values and their restarts would hide them.
+MOST_LINES_IN_DETAIL = 3
+MOST_RESTART_LINES = 20
+PATH_DATA = re.compile(r'(?<=<path d=")[^"]*')
 STYLE: Any = {
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -38,18 +47,22 @@ STYLE: Any = {
 }
 
 
-def color_of(run_index: int) -> str:
-    return PALETTE[run_index % len(PALETTE)]
+def color_of(index: int) -> str:
+    return PALETTE[index % len(PALETTE)]
 
 
-def draw_curve(runs: Sequence[Run], metric: str) -> Markup:
+def draw_curve(experiments: Sequence[Experiment], metric: str) -> Markup:
+    in_detail = len(experiments) <= MOST_LINES_IN_DETAIL
+    # A band must mean one thing on a page, so raw values get none beside seeds.
+    shows_raw_values = in_detail and all(len(experiment.runs) == 1 for experiment in experiments)
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(4.0, 2.15))
-        axes = figure.add_axes((0.13, 0.11, 0.84, 0.82))
-        for index, run in enumerate(runs):
-            if run.series(metric).finite:
-                _plot(axes, run.series(metric), color_of(index))
-                for step in _restart_steps(run):
+        axes = figure.add_axes((0.13, 0.11, 0.83, 0.82))
+        for index, experiment in enumerate(experiments):
+            if seeds := [run.series(metric) for run in experiment.runs if metric in run.metrics]:
+                _plot(axes, curve_of(seeds), index, has_band=len(seeds) > 1 or shows_raw_values)
+                restarts = {step for run in experiment.runs for step in _restart_steps(run)} if in_detail else set()
+                for step in sorted(restarts)[-MOST_RESTART_LINES:]:
                     axes.axvline(step, color=color_of(index), linewidth=0.8, linestyle=":")
         axes.grid(axis="y")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
@@ -83,18 +96,16 @@ def format_number(value: Any) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def _plot(axes: Axes, series: Series, color: str) -> None:
-    steps, values = np.array(series.steps), np.array(series.values, dtype=float)
-    finite = np.isfinite(values)
-    # Steps whose value was not finite are marked on the top edge.
-    edge = axes.get_xaxis_transform()
-    axes.plot(steps[~finite], np.ones((~finite).sum()), "x", color=color, markersize=4, transform=edge, clip_on=False)
-    steps, values = steps[finite], values[finite]
-    if len(values) >= SMOOTH_FROM_POINTS:
-        axes.plot(steps, values, color=color, linewidth=0.7, alpha=0.25)
-        window = np.ones(len(values) // 20 | 1)
-        values = np.convolve(values, window, "same") / np.convolve(np.ones(len(values)), window, "same")
-    axes.plot(steps, values, color=color, linewidth=1.6, marker="o" if len(values) <= 25 else None, markersize=3)
+def _plot(axes: Axes, curve: Curve, index: int, has_band: bool) -> None:
+    """The page's style sheet finds an experiment's marks by their id, to pick them out when its label is hovered."""
+    style: dict[str, Any] = {"color": color_of(index), "gid": f"experiment-{index}"}
+    if len(broken := curve.not_finite):  # They are marked on the top edge.
+        edge = axes.get_xaxis_transform()
+        axes.plot(broken, np.ones(len(broken)), "x", markersize=4, transform=edge, clip_on=False, **style)
+    if has_band and (curve.low != curve.high).any():
+        axes.fill_between(curve.steps, curve.low, curve.high, alpha=0.17, linewidth=0, **style)
+    marker, dashes = "o" if len(curve.steps) <= 25 else None, "-" if index < len(PALETTE) else "--"
+    axes.plot(curve.steps, curve.mean, linewidth=1.4, linestyle=dashes, marker=marker, markersize=3, **style)
 
 
 def _restart_steps(run: Run) -> set[int]:
@@ -105,4 +116,7 @@ def _restart_steps(run: Run) -> set[int]:
 def _svg(figure: Figure) -> Markup:
     text = io.StringIO()
     figure.savefig(text, format="svg", transparent=True, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    return Markup("<svg" + text.getvalue().partition("<svg")[2])  # matplotlib has escaped every label.
+    svg = "<svg" + text.getvalue().partition("<svg")[2]
+    # Coordinates finer than a hundredth of a point cannot be seen, and would make up much of the page.
+    svg = PATH_DATA.sub(lambda data: re.sub(r"(?<=\.\d\d)\d+| ?\n", "", data[0]), svg)
+    return Markup(svg)  # matplotlib has escaped every label.

@@ -1,9 +1,10 @@
 """Reads a run folder, which may still be growing, into what the report may show of it."""
 
-import math
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
@@ -11,19 +12,11 @@ from verl_lite.config.keys import flatten
 from verl_lite.config.secrets import ASSIGNMENT, masked, masked_line, remember_literals, remember_variables
 from verl_lite.errors import RefusedError
 from verl_lite.jsonl import Row, parse_row, read_rows
-from verl_lite.redaction import printable
+from verl_lite.report.series import EMPTY, Series, read_metrics
+from verl_lite.run.sweep_folder import SweepFolder
 
 RUN_FILES = ("config.yaml", "metrics.jsonl", "events.jsonl", "failure.json")
 SAMPLES_SHOWN = 3
-
-
-class Series(NamedTuple):
-    steps: list[int]
-    values: list[float]  # NaN where the value was not finite.
-
-    @property
-    def finite(self) -> list[float]:
-        return [value for value in self.values if math.isfinite(value)]
 
 
 @dataclass
@@ -35,11 +28,12 @@ class Run:
     metrics: dict[str, Series]
     events: list[Row]
     samples: dict[str, list[list[Row]]]  # By split: those of its first step, then those of its last.
+    groups: dict[str, list[Row]]  # By split: the first and the last sample that has its whole group.
     failure: Row | None
 
     @property
     def last_step(self) -> int:
-        return max((series.steps[-1] for series in self.metrics.values()), default=0)
+        return max((int(series.steps[-1]) for series in self.metrics.values()), default=0)
 
     @property
     def status(self) -> str:
@@ -49,46 +43,66 @@ class Run:
         return {"finish": "finished", "stop": "stopped"}.get(marks[-1] if marks else "", "not finished")
 
     def series(self, metric: str) -> Series:
-        return self.metrics.get(metric, Series([], []))
+        return self.metrics.get(metric, EMPTY)
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """A sweep's folder stands for those runs of its latest launch that have started."""
+    found: list[Path] = []
+    for folder in map(absolute, folders):
+        swept = SweepFolder(folder).latest_runs
+        found += filter(_is_a_run, [folder, *swept]) if swept else [folder]
+    found = list(dict.fromkeys(found))
+    return [read_run(folder, name) for folder, name in zip(found, _short_names(found), strict=True)]
+
+
+def absolute(folder: Path) -> Path:
+    return Path(os.path.abspath(Path(folder).expanduser()))
 
 
 def read_run(folder: Path, name: str) -> Run:
-    if not any((folder / file).is_file() for file in RUN_FILES):
+    if not _is_a_run(folder):
         problem = f"it has none of {', '.join(RUN_FILES)}" if folder.is_dir() else "there is no such folder"
         raise RefusedError(f"{folder} is not a run folder: {problem}. Give the run's trainer.default_local_dir.")
     config_text, settings = _config(folder / "config.yaml")
+    samples, groups = _samples(folder / "samples.jsonl")
     return Run(
         name=name,
         folder=folder,
         config_text=config_text,
         settings=settings,
-        metrics=_metrics(folder / "metrics.jsonl"),
+        metrics=read_metrics(folder / "metrics.jsonl"),
         events=list(read_rows(folder / "events.jsonl")),
-        samples=_samples(folder / "samples.jsonl"),
+        samples=samples,
+        groups=groups,
         failure=parse_row(_read_text(folder / "failure.json")),
     )
 
 
-def _metrics(path: Path) -> dict[str, Series]:
-    points: dict[str, dict[int, float]] = {}
-    for row in read_rows(path):
-        if isinstance(step := row.pop("step", None), int):
-            for metric, value in row.items():
-                if value is None or isinstance(value, int | float):
-                    # A step that was repeated after a restart replaces its first attempt.
-                    points.setdefault(metric, {})[step] = math.nan if value is None else value
-    return {printable(metric): Series(sorted(at), [at[step] for step in sorted(at)]) for metric, at in points.items()}
+def _is_a_run(folder: Path) -> bool:
+    return any((folder / file).is_file() for file in RUN_FILES)
 
 
-def _samples(path: Path) -> dict[str, list[list[Row]]]:
-    kept: dict[str, list[list[Row]]] = {}
+def _short_names(folders: list[Path]) -> list[str]:
+    """The fewest last parts of the paths that tell them apart."""
+    depth = 1
+    while len({folder.parts[-depth:] for folder in folders}) < len(folders):
+        depth += 1
+    return [str(Path(*folder.parts[-depth:])) for folder in folders]
+
+
+def _samples(path: Path) -> tuple[dict[str, list[list[Row]]], dict[str, list[Row]]]:
+    samples: dict[str, list[list[Row]]] = {}
+    groups: dict[str, list[Row]] = {}
     for row in read_rows(path):
-        groups = kept.setdefault(str(row.get("split")), [])
-        if not groups or groups[-1][0].get("step") != row.get("step"):
-            groups[1:] = [[row]]
-        elif len(groups[-1]) < SAMPLES_SHOWN:
-            groups[-1].append(row)
-    return kept
+        steps = samples.setdefault(split := str(row.get("split")), [])
+        if not steps or steps[-1][0].get("step") != row.get("step"):
+            steps[1:] = [[row]]
+        elif len(steps[-1]) < SAMPLES_SHOWN:
+            steps[-1].append(row)
+        if isinstance(row.get("group"), list):
+            groups.setdefault(split, [])[1:] = [row]
+    return samples, groups
 
 
 def _config(path: Path) -> tuple[str, dict[str, Any]]:

@@ -9,18 +9,22 @@ from verl_lite.config.schema import Config
 from verl_lite.errors import StoppedError
 from verl_lite.reward.results import plain
 from verl_lite.run import names
+from verl_lite.run.files import json_safe
 from verl_lite.run.run_folder import RunFolder
 from verl_lite.tracking.console import Console
 from verl_lite.tracking.loggers import Loggers
 
 SAMPLES_KEPT = {"train": 2, "val": 4}
+# A whole group is many times the size of a sample, so a run keeps only about this many, however long it is.
+WHOLE_GROUPS_KEPT = 50
 
 
 class Recorder:
     def __init__(self, config: Config, tokenizer: Any, total_steps: int, folder: RunFolder) -> None:
         self._trainer, self._tokenizer, self._folder = config.trainer, tokenizer, folder
         self.console = Console(total_steps, "console" in self._trainer.logger)
-        self._config = config
+        self._config, self._total_steps = config, total_steps
+        self._last_whole_group: dict[str, int] = {}  # The step at which each split last kept one.
         self._loggers: Loggers | None = None
         self.last_metrics: dict[str, float] = {}
 
@@ -42,18 +46,21 @@ class Recorder:
 
     def responses(self, step: int, batch: Batch, split: str) -> None:
         validates = split == "val"
-        wanted = max(SAMPLES_KEPT[split], self._trainer.log_val_generations if validates else 0)
-        firsts = [rows[0] for rows in rows_by(batch, "group")[:wanted]]
-        samples = [self._sample(batch, row) for row in firsts]
-        kept = [
-            sample | self._turns(batch, row)
-            for sample, row in zip(samples[: SAMPLES_KEPT[split]], firsts, strict=False)
-        ]
+        groups, keeps_a_group = rows_by(batch, "group"), self._is_due_for_a_group(step, split)
+        if keeps_a_group and not validates:  # Validation shows the same prompts each time, so its order stays.
+            groups.sort(key=lambda rows: not _scores_differ(batch, rows))
+        shown = groups[: SAMPLES_KEPT[split]]
+        kept = [self._sample(batch, rows[0]) | self._response(batch, rows[0]) for rows in shown]
+        if keeps_a_group and shown:
+            at = next((at for at, rows in enumerate(shown) if _scores_differ(batch, rows)), 0)
+            if len(shown[at]) > 1:
+                kept[at]["group"] = [json_safe(self._response(batch, row)) for row in shown[at]]
+            self._last_whole_group[split] = step
         self._folder.append(names.SAMPLES, ({"step": step, "split": split} | sample for sample in kept))
         if validates:
-            self.console.remember_answers([prompt.messages[-1]["content"] for prompt in _prompts(batch)], kept)
-            if self._trainer.log_val_generations:
-                self.loggers().log_generations(step, samples[: self._trainer.log_val_generations])
+            self.console.remember_answers([batch["prompt"][rows[0]].messages[-1]["content"] for rows in shown], kept)
+            if wanted := self._trainer.log_val_generations:
+                self.loggers().log_generations(step, [self._sample(batch, rows[0]) for rows in groups[:wanted]])
         if folder := self._trainer.validation_data_dir if validates else self._trainer.rollout_data_dir:
             self._folder.dump(Path(folder), step, (self._dump(step, batch, row) for row in range(len(batch))))
 
@@ -70,9 +77,21 @@ class Recorder:
         prompt = self._tokenizer.decode(batch["prompt_ids"][row].tolist(), skip_special_tokens=True)
         return {"input": prompt, "output": batch["output"][row], "score": float(batch["score"][row])}
 
-    def _turns(self, batch: Batch, row: int) -> dict[str, Any]:
-        record = batch["trajectory"][row].interaction
-        return {"turns": record.messages} if record else {}
+    def _response(self, batch: Batch, row: int) -> dict[str, Any]:
+        """An advantage can differ from token to token, so this is its mean over the tokens that are trained on."""
+        response = {"output": batch["output"][row], "score": float(batch["score"][row])}
+        if "advantages" in batch:
+            response["advantage"] = float(batch["advantages"][row][batch["loss_mask"][row]].mean())
+        if record := batch["trajectory"][row].interaction:
+            response["turns"] = record.messages
+        return response
+
+    def _is_due_for_a_group(self, step: int, split: str) -> bool:
+        """The gaps double from the first step on, so that a long run also has groups to show early."""
+        last = self._last_whole_group.get(split)
+        if last is None or step <= last or step >= self._total_steps:
+            return True
+        return step - last >= min(last, self._total_steps / WHOLE_GROUPS_KEPT)
 
     def _dump(self, step: int, batch: Batch, row: int) -> dict[str, Any]:
         ids = {name: batch[name][row].tolist() for name in ("prompt_ids", "response_ids")}
@@ -87,5 +106,6 @@ class Recorder:
         return line | episode | {name: value for name, value in batch["extras"][row].items() if name not in line}
 
 
-def _prompts(batch: Batch) -> list[Any]:
-    return [batch["prompt"][rows[0]] for rows in rows_by(batch, "group")[: SAMPLES_KEPT["val"]]]
+def _scores_differ(batch: Batch, rows: list[int]) -> bool:
+    """A group with equal scores says little about what the step learned."""
+    return len(set(batch["score"][rows].tolist())) > 1
