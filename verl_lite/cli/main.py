@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from verl_lite.cli.check import check_config
 from verl_lite.cli.common import add_config_arguments, config_from, exit_code_of, parse
 from verl_lite.cli.submit import add_submit_arguments, submit
-from verl_lite.config.plan import describe_plan, plan_summary
 from verl_lite.errors import RefusedError
 from verl_lite.streams import write_line
 
@@ -20,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     check = commands.add_parser("check", help="run the pre-flight alone, and print the batch plan")
     check.add_argument("--config-only", action="store_true", help="read no model, data or hardware")
     check.add_argument("--json", action="store_true", help="print the plan, or the refusal, as JSON")
+    check.add_argument("--multirun", "-m", action="store_true", help="check every run of a sweep")
     add_config_arguments(check)
     check.set_defaults(run=_check)
 
@@ -37,8 +38,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     export.add_argument("--trust-remote-code", action="store_true", help="allow the model's own code to run")
     export.set_defaults(run=_export)
 
-    report = commands.add_parser("report", help="write report.html in the first run folder")
-    report.add_argument("run_dirs", type=Path, nargs="+", metavar="RUN_DIR")
+    report = commands.add_parser("report", help="write report.html in the first folder")
+    report.add_argument("run_dirs", type=Path, nargs="+", metavar="RUN_DIR", help="a run's folder, or a sweep's")
+    report.add_argument(
+        "--metric", action="append", default=[], metavar="NAME_OR_GLOB", help="also chart this; may be repeated"
+    )
     report.set_defaults(run=_report)
 
     slurm = commands.add_parser("submit", help="check a launch, then queue it on Slurm")
@@ -51,14 +55,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _check(arguments: argparse.Namespace) -> None:
     try:
-        config = config_from(arguments)
-        text, summary = describe_plan(config, None), plan_summary(config, None)
-        if not arguments.config_only:
-            from verl_lite.preflight import run_preflight
+        if arguments.multirun:
+            from verl_lite.cli.sweep import check_sweep, plan_sweep
 
-            context = (passed := run_preflight(config)).context
-            text, summary = passed.describe(), plan_summary(context.config, len(context.inputs.train))
-            summary |= {"scorer": context.inputs.scorer, "estimated_memory_gib": passed.memory_gib}
+            sweep = plan_sweep(arguments.overrides, arguments.config_name, arguments.config_path)
+            text, summary = check_sweep(sweep, arguments.config_only)
+        else:
+            text, summary = check_config(config_from(arguments), arguments.config_only)
     except RefusedError as error:
         if arguments.json:
             print(json.dumps({"ok": False, "error": str(error)}, indent=2))
@@ -85,4 +88,4 @@ def _export(arguments: argparse.Namespace) -> None:
 def _report(arguments: argparse.Namespace) -> None:
     from verl_lite.report import write_report
 
-    write_line(f"Wrote {write_report(arguments.run_dirs)}", sys.stdout)
+    write_line(f"Wrote {write_report(arguments.run_dirs, arguments.metric)}", sys.stdout)

@@ -10,6 +10,7 @@ from verl_lite.cli.common import add_config_arguments, config_from, exit_code_of
 from verl_lite.config.fields import References
 from verl_lite.config.loading import as_yaml
 from verl_lite.config.references import unresolved
+from verl_lite.config.schema import Config
 from verl_lite.config.secrets import masked
 from verl_lite.errors import RunFailedError
 from verl_lite.streams import forgive_lost_output
@@ -18,6 +19,7 @@ from verl_lite.streams import forgive_lost_output
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m verl_lite.main_ppo", description="Train with PPO, GRPO or their kin.")
     add_config_arguments(parser)
+    parser.add_argument("--multirun", "-m", action="store_true", help="run each combination of KEY=A,B in turn")
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the config and stop")
     parser.add_argument(
         "--resolve", action="store_true", help="with --cfg: also fill in ${oc.env:...}, but for secrets"
@@ -25,16 +27,32 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(parser, argv)
     forgive_lost_output()
     with ExitStack() as until_reported:
-        return exit_code_of(lambda: _train(arguments, until_reported))
+        return exit_code_of(lambda: _launch(arguments, until_reported))
 
 
-def _train(arguments: argparse.Namespace, until_reported: ExitStack) -> None:
-    config = config_from(arguments)
-    if arguments.cfg:
-        tree = unresolved(config.with_references(References()) if arguments.resolve else config)
-        print(as_yaml(masked(tree)), end="")
-        return
+def _launch(arguments: argparse.Namespace, until_reported: ExitStack) -> int | None:
+    if arguments.multirun:
+        from verl_lite.cli.sweep import plan_sweep, run_sweep
 
+        sweep = plan_sweep(arguments.overrides, arguments.config_name, arguments.config_path)
+        if not arguments.cfg:
+            return run_sweep(sweep)
+        sweep.refuse_bad_runs()
+        for run in sweep.runs:
+            print(f"--- # {run.name}\n{_as_text(run.config, arguments.resolve)}", end="")
+    elif arguments.cfg:
+        print(_as_text(config_from(arguments), arguments.resolve), end="")
+    else:
+        train(config_from(arguments), until_reported)
+    return None
+
+
+def _as_text(config: Config, resolve: bool) -> str:
+    return as_yaml(masked(unresolved(config.with_references(References()) if resolve else config)))
+
+
+def train(config: Config, until_reported: ExitStack) -> None:
+    """Train in this process. The caller closes `until_reported` once it has printed any error."""
     from verl_lite.controller import cluster
     from verl_lite.controller.watchdog.driver import DriverWatch
     from verl_lite.trainer.ray_trainer import RayPPOTrainer

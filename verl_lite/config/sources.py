@@ -62,7 +62,7 @@ def holds_secret(word: str) -> bool:
 def _parse(text: str) -> list[Setting]:
     override = OverridesParser.create().parse_override(text)
     if override.is_sweep_override():
-        raise ValueError("sweeps are not supported; a list is written [a,b]")
+        raise ValueError("sweeps need the flag --multirun; a list is written [a,b]")
     name = override.key_or_group + (f"@{override.package}" if override.package else "")
     if override.is_delete():
         return [Setting(name, None, resets=True)]

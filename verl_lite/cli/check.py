@@ -1,0 +1,24 @@
+"""The checks of `verl-lite check`, for one config."""
+
+from typing import Any, NamedTuple
+
+from verl_lite.config.plan import describe_plan, plan_summary
+from verl_lite.config.schema import Config
+
+
+class Checked(NamedTuple):
+    """What a passed check found, as text and as the fields of `--json`."""
+
+    text: str
+    summary: dict[str, Any]
+
+
+def check_config(config: Config, config_only: bool) -> Checked:
+    if config_only:
+        return Checked(describe_plan(config, None), plan_summary(config, None))
+    from verl_lite.preflight import run_preflight
+
+    context = (passed := run_preflight(config)).context
+    summary = plan_summary(context.config, len(context.inputs.train))
+    summary |= {"scorer": context.inputs.scorer, "estimated_memory_gib": passed.memory_gib}
+    return Checked(passed.describe(), summary)
