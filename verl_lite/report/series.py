@@ -1,11 +1,13 @@
 """Reads metrics.jsonl into a series for each metric."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic_core import from_json
 
-from verl_lite.jsonl import read_rows
+from verl_lite.jsonl import Row, parse_row
 from verl_lite.redaction import printable
 
 NUMBERS = {int, float, bool, type(None)}
@@ -32,7 +34,7 @@ EMPTY = Series(np.empty(0, int), np.empty(0))
 def read_metrics(path: Path) -> dict[str, Series]:
     # A long run has millions of values but few kinds of line, so each kind becomes one array.
     lines_by_names: dict[tuple[str, ...], list[list[Any]]] = {}
-    for number, row in enumerate(read_rows(path)):
+    for number, row in enumerate(_rows(path)):
         if isinstance(step := row.pop("step", None), int):
             if not NUMBERS.issuperset(map(type, row.values())):
                 row = {name: value for name, value in row.items() if type(value) in NUMBERS}
@@ -43,6 +45,19 @@ def read_metrics(path: Path) -> dict[str, Series]:
         for column, name in enumerate(names, 2):
             pieces.setdefault(printable(name), []).append(table[:, [0, 1, column]])
     return {name: _latest_of_each_step(np.concatenate(parts)) for name, parts in pieces.items()}
+
+
+def _rows(path: Path) -> Iterator[Row]:
+    """pydantic's parser reads numbers several times as fast as `json`, which gets only the lines that it rejects."""
+    if path.is_file():
+        with path.open("rb") as lines:
+            for line in lines:
+                try:
+                    row = from_json(line)
+                except ValueError:
+                    row = parse_row(line)
+                if isinstance(row, dict):
+                    yield row
 
 
 def _latest_of_each_step(points: np.ndarray) -> Series:
