@@ -12,10 +12,11 @@ from verl_lite import load_config
 from verl_lite.batch import Batch, Ragged
 from verl_lite.config.plan import make_plan
 from verl_lite.controller.dispatch import Dispatch, scatter
+from verl_lite.data.prompts import Prompt
 from verl_lite.episodes.collector import Collector
 from verl_lite.episodes.generation import ColocatedGeneration
 from verl_lite.episodes.requests import Requests
-from verl_lite.reward.pool import RewardResult
+from verl_lite.reward.results import RewardResult
 from verl_lite.run.state import TrainState
 from verl_lite.trainer.step import train_step
 from verl_lite.trainer.updates import Updater
@@ -76,16 +77,19 @@ class InstantRewards:
         future.set_result([RewardResult(row % 3, {"acc": row % 3}) for row in range(len(requests))])
         return future
 
+    def work(self):
+        pass
+
 
 def time_steps(settings, responses, length, ranks):
     """Five steps after a warm-up."""
     prompts = responses // GROUP
     sizes = [f"data.train_batch_size={prompts}", f"{ROLLOUT}.n={GROUP}", f"data.max_response_length={length}"]
     config = load_config([*settings, *sizes, f"trainer.nnodes={ranks // 8}", "trainer.n_gpus_per_node=8"])
-    prompt = SimpleNamespace(
-        ids=np.ones(PROMPT_TOKENS, np.int32), data_source="", ground_truth="", extra_info={}, origin=""
+    prompt = Prompt([], True, "", "", {}, False, {}, np.ones(PROMPT_TOKENS, np.int32), "")
+    inputs = SimpleNamespace(
+        train=[prompt] * prompts, stop_tokens=(0,), runs_reward_function=True, reward_model=None, agent=None
     )
-    inputs = SimpleNamespace(train=[prompt] * prompts, stop_tokens=(0,), runs_reward_function=True, reward_model=None)
     plan, workers, state = make_plan(config), InstantWorkers(ranks, length), TrainState.start(config, range(prompts))
     context = SimpleNamespace(config=config, plan=plan, inputs=inputs, total_steps=6, vocabulary_size=2)
     requests, updater, seconds = Requests(ranks), Updater(context, workers), []

@@ -34,7 +34,7 @@ arguments as training and reports every problem at once. [Batch sizes](batch-siz
 | `'critic.optim.lr=${actor_rollout_ref.actor.optim.lr}'` | Another key's value. |
 | `'data.train_files=${oc.env:DATA}/train.parquet'` | An environment variable. `${now:%H-%M}` is the time, and `${configs_dir:}` the presets' folder. |
 
-An unknown key is an error that suggests the nearest one. Sweeps (`a=1,2`) are refused.
+An unknown key is an error that suggests the nearest one. [Sweeps](sweeps.md) (`a=1,2`) need `--multirun`.
 
 ## Files
 

@@ -72,7 +72,9 @@ def test_gdpo(train, tiny):
         IN_PARTS,
     ]
     lines = (run := train(*ONE_STEP, *settings, "reward.reward_manager.name=gdpo")).responses()
-    acc, words = (plain.grpo_advantages([line | {"score": float(line[key])} for line in lines]) for key in ("acc", "words"))
+    acc, words = (
+        plain.grpo_advantages([line | {"score": float(line[key])} for line in lines]) for key in ("acc", "words")
+    )
     total = np.array(acc) + 0.5 * np.array(words)
     by_token = np.repeat(total, [len(line["response_ids"]) for line in lines])
     expected = plain.policy_gradient(tiny.model, lines, ((total - by_token.mean()) / by_token.std(ddof=1)).tolist())

@@ -13,7 +13,7 @@ import yaml
 from verl_lite.config.keys import map_strings
 
 RUN_FOLDER = "trainer.default_local_dir"
-DUMP_FOLDERS = ("trainer.rollout_data_dir", "trainer.validation_data_dir")
+DUMP_FOLDERS = ("trainer.rollout_data_dir", "trainer.validation_data_dir", "global_profiler.save_path")
 SIGNS_OF_A_RUN = ("events.jsonl", "metrics.jsonl", "workers.json", "global_step_*")
 HEADER = "# This checksum tells whether trainer.default_local_dir has been edited: "
 
