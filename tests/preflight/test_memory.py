@@ -126,7 +126,7 @@ def test_the_estimate_covers_what_a_layer_keeps(model_type, tmp_path):
             engine.head(pack)
         weights = {weight.data_ptr() for weight in engine.head.parameters()}
         kept = sum(tensor.untyped_storage().nbytes() for at, tensor in storages.items() if at not in weights)
-        return kept / pack.input_ids.numel(), engine.head.model.context.config
+        return kept / pack.input_ids.numel(), engine.head.model.config
 
     batch = requests()
     batch = batch.with_columns(response_ids=batch["prompt_ids"])

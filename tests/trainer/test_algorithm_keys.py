@@ -20,6 +20,10 @@ WEIGHTED = (f"{CORRECTION}.rollout_is=token", f"{CORRECTION}.rollout_is_threshol
 BYPASS = (*WEIGHTED, f"{CORRECTION}.bypass_mode=true")
 REJECTING = (*BYPASS, f"{CORRECTION}.rollout_rs=token_k1", f"{CORRECTION}.rollout_rs_threshold=1.05")
 PENALISED = (f"{OVERLONG}.enable=true", f"{OVERLONG}.len=3")
+LOSS = f"{ACTOR}.policy_loss"
+GDPO = ("reward.custom_reward_function.name=in_parts", "algorithm={adv_estimator: gdpo, gdpo_reward_keys: [acc, words]}")
+CLIP_COV = (f"{LOSS}={{loss_mode: clip_cov, clip_cov_ratio: 1, clip_cov_lb: 0}}",)
+KL_COV = (f"{LOSS}={{loss_mode: kl_cov, kl_cov_ratio: 0.5}}",)
 
 
 def optimizer_changes(role, on):
@@ -38,7 +42,10 @@ def each(on, section, *changes):
 UPDATES = ("ppo_mini_batch_size=8", "ppo_epochs=2", "shuffle=true", "loss_agg_mode=seq-mean-token-mean")
 # (What the key needs in order to matter, the change.)
 CHANGES = [
-    *each((), "algorithm", *(f"adv_estimator={name}" for name in BUILT_IN_ESTIMATORS if name != "grpo")),
+    *each((), "algorithm", *(f"adv_estimator={name}" for name in BUILT_IN_ESTIMATORS if name not in ("grpo", "gdpo"))),
+    *each(GDPO, "algorithm", "adv_estimator=grpo", "gdpo_reward_keys=[words,words]", "gdpo_reward_weights=[1,9]"),
+    *each(CLIP_COV, LOSS, "clip_cov_ratio=0.01", "clip_cov_lb=0.3", "clip_cov_ub=0.1"),
+    *each(KL_COV, LOSS, "kl_cov_ratio=0.1", "ppo_kl_coef=5"),
     *each((), ACTOR, *(f"policy_loss.loss_mode={name}" for name in BUILT_IN_LOSSES if name != "vanilla")),
     *each((), "algorithm", "norm_adv_by_std_in_grpo=false", "use_kl_in_reward=true"),
     *each(PPO, "algorithm", "gamma=0.5", "lam=0.5"),
@@ -77,6 +84,7 @@ NOT_THE_RESULT = (
     "checkpoint",
     "max_num_gen_batches",
 )
+OF_PLUGINS = ("adv_kwargs", "loss_kwargs", "extra_passes")  # test_plugins.py tries these.
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +111,7 @@ def test_a_key_changes_the_result(needs, change, outcome):
 
 def test_every_key_of_the_algorithm_and_the_updates_is_tried():
     keys = {key for key in FIELDS if key.startswith(("algorithm.", f"{ACTOR}.", "critic.", "reward.reward_kwargs."))}
-    keys = {key for key in keys if not any(word in key for word in (*NOT_THE_RESULT, "critic.model."))}
+    keys = {key for key in keys if not any(word in key for word in (*NOT_THE_RESULT, *OF_PLUGINS, "critic.model."))}
     assert keys - {change.partition("=")[0] for _, change in CHANGES} == set()
 
 

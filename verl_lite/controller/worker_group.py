@@ -152,7 +152,7 @@ class RayWorkerGroup:
     def _describe(self, failure: Failure) -> None:
         if failure.group is None:  # Otherwise another group has passed its failure on.
             failure.step = self.step
-            failure.group = self.name if failure.kind != "reward" else None
+            failure.group = self.name if failure.kind not in ("reward", "tool") else None
 
     def _spawn(self, rank: int, node: Node, probe: ProbeHandle, device: str, env: Mapping[str, str]) -> Any:
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, node.cpus // len(node.ranks)))
@@ -208,7 +208,7 @@ class RayWorkerGroup:
                 self._actors[rank].execute.remote(role, method, sent[rank // split.replicas]): rank for rank in ranks
             }
             while pending or not self._monitor.confirms(call):
-                for ref in ray.wait(list(pending), timeout=WAIT_SLICE_S)[0] if pending else ():
+                for ref in _ready(list(pending)) if pending else ():
                     self._warn_once((reply := _fetch(ref)).warnings)
                     self._monitor.received(call, pending.pop(ref), reply)
                 self._monitor.raise_if_ended()
@@ -221,6 +221,13 @@ class RayWorkerGroup:
             if message not in self._warned:
                 self._warned.add(message)
                 log.warning(message)
+
+
+def _ready(refs: list[Any]) -> list[Any]:
+    try:
+        return ray.wait(refs, timeout=WAIT_SLICE_S)[0]
+    except SystemError as error:  # Ray wraps what a signal handler raises while it waits.
+        raise error.__cause__ or error from None
 
 
 def _fetch(ref: Any) -> Reply:
