@@ -32,8 +32,13 @@ async def run_episode(prompt: Prompt, generate: Generate, room: int, world: Worl
         room -= len(turn.tokens)
         answer = await world.respond(turn, text, room) if world else turn.finish_reason
         if isinstance(answer, str):
-            tokens, loss_mask, log_probs, versions = map(np.concatenate, zip(*pieces, strict=True))
+            tokens, loss_mask, log_probs, versions = map(_joined, zip(*pieces, strict=True))
             return Trajectory(prompt, tokens, loss_mask, log_probs, versions, "\n".join(texts), answer)
         unsampled = np.zeros(len(answer), bool)
         pieces.append((answer, unsampled, unsampled.astype(np.float32), np.repeat(turn.versions[-1], len(answer))))
         context, room = np.concatenate([context, turn.tokens, answer]), room - len(answer)
+
+
+def _joined(parts: tuple[np.ndarray, ...]) -> np.ndarray:
+    """A single turn is not copied, since a large step has tens of millions of tokens."""
+    return np.concatenate(parts) if parts[1:] else parts[0]
