@@ -21,7 +21,10 @@ BYPASS = (*WEIGHTED, f"{CORRECTION}.bypass_mode=true")
 REJECTING = (*BYPASS, f"{CORRECTION}.rollout_rs=token_k1", f"{CORRECTION}.rollout_rs_threshold=1.05")
 PENALISED = (f"{OVERLONG}.enable=true", f"{OVERLONG}.len=3")
 LOSS = f"{ACTOR}.policy_loss"
-GDPO = ("reward.custom_reward_function.name=in_parts", "algorithm={adv_estimator: gdpo, gdpo_reward_keys: [acc, words]}")
+GDPO = (
+    "reward.custom_reward_function.name=in_parts",
+    "algorithm={adv_estimator: gdpo, gdpo_reward_keys: [acc, words]}",
+)
 CLIP_COV = (f"{LOSS}={{loss_mode: clip_cov, clip_cov_ratio: 1, clip_cov_lb: 0}}",)
 KL_COV = (f"{LOSS}={{loss_mode: kl_cov, kl_cov_ratio: 0.5}}",)
 

@@ -178,4 +178,7 @@ class Collector:
 
 
 def _count_tokens(groups: list[Group], metrics: StepMetrics) -> None:
-    metrics.add("perf/generated_tokens", sum(np.count_nonzero(one.loss_mask) for group in groups for one in group.everything))
+    metrics.add(
+        "perf/generated_tokens",
+        sum(int(np.count_nonzero(one.loss_mask)) for group in groups for one in group.everything),
+    )
