@@ -9,6 +9,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 GROUP_ESTIMATORS = ("grpo", "grpo_passk", "rloo", "opo", "gpg", "reinforce_plus_plus_baseline", "gdpo")
 BUILT_IN_ESTIMATORS = ("gae", "remax", "reinforce_plus_plus", *GROUP_ESTIMATORS)
 BUILT_IN_LOSSES = ("vanilla", "gspo", "cispo", "sapo", "geo_mean", "gpg", "clip_cov", "kl_cov")
+# The first release lacked these, so a user's own function may have one of their names. It then takes their place.
+ADDED_LATER = ("gdpo", "clip_cov", "kl_cov")
 TOKEN_INPUTS = ("entropy", "old_log_probs", "ref_log_probs")
 BUILT_IN_PARSERS = ("hermes", "qwen3_coder", "glm", "llama3_json", "gpt-oss", "tokenizer")
 TOOL_MARK = "__verl_lite_tool__"
@@ -44,6 +46,10 @@ def function_tool(name: str | Callable[..., Any] | None = None, *, schema: dict[
     return mark(name) if callable(name) else mark
 
 
+def is_built_in(function: Callable[..., Any]) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("verl_lite.")
+
+
 def needs_of(function: Callable[..., Any]) -> tuple[str, ...]:
     """What an estimator or a loss has said that it reads as `inputs[name]`."""
     return getattr(function, "verl_lite_needs", ())
@@ -53,9 +59,9 @@ def _registrar(
     table: dict[str, Callable[..., Any]], name: str, built_in: tuple[str, ...], needs: Sequence[str] = ()
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        if name in built_in and not function.__module__.startswith("verl_lite."):
+        if name in built_in and name not in ADDED_LATER and not is_built_in(function):
             raise ValueError(f"{name!r} is built in; register yours under another name")
-        table[name] = function
+        table[name] = table.get(name, function) if is_built_in(function) else function
         if needs:
             function.verl_lite_needs = (needs,) if isinstance(needs, str) else tuple(needs)  # type: ignore[attr-defined]
         return function

@@ -9,6 +9,7 @@ import pytest
 from tests.agents.chat import chat_overrides, environment
 from tests.runs import MODEL, ROLLOUT, Run
 from verl_lite.cli.main import main
+from verl_lite.evaluation.targets import Target, configs_for
 from verl_lite.tracking.statistics import Answer, paired_difference, summarize
 
 SAMPLED = f"{ROLLOUT}.val_kwargs={{n: 6, do_sample: true, temperature: 1}}"
@@ -114,3 +115,11 @@ def test_the_majority_and_a_single_prompt():
     assert summarize(prompts, 4, 1)["maj@4"] == (1 + 0.5 + 0) / 3
     assert summarize(prompts[:1], 4, 1)["stderr"] is None is paired_difference([0], [1])["interval"]
     assert paired_difference([0, 0], [1, 3])["interval"] == pytest.approx([2 - 12.7062, 2 + 12.7062], abs=1e-4)
+
+
+def test_a_preset_lends_neither_its_adapter_nor_its_training_limits(tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "defaults: [long_ulysses, _self_]\nactor_rollout_ref: {model: {lora_adapter_path: a}}"
+    )
+    (config,) = configs_for([Target("owner/model")], [], ("mine", str(tmp_path)), 4)
+    assert (config.actor_rollout_ref.model.uses_lora, config.max_sequence_length > 30_000) == (False, True)

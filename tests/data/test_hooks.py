@@ -79,6 +79,7 @@ def test_a_data_set_by_name_and_split(inputs, tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     found = inputs(f"data.train_files=hub://{tmp_path}/set:train", f"data.val_files=hub://{tmp_path}/set:default:test")
     assert (len(found.train), len(found.val), found.val[0].extra_info) == (14, 13, {"letter": "b", "level": 1})
+    assert len(inputs(f"data.train_files='hub://{tmp_path}/set:train[:9]'").train) == 9
     for source, expected in ((f"{tmp_path}/set", "names no split"), (f"{tmp_path}/set:dev", "cannot be loaded.*dev")):
         with pytest.raises(DataError, match=expected):
             inputs(f"data.train_files=hub://{source}")

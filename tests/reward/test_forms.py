@@ -46,6 +46,10 @@ def test_the_prompt_the_ids_and_any_column(score, caplog, monkeypatch):
     verls = ["data_source", "extra_info", "ground_truth", "solution_str"]
     assert full.extras["seen"] == [[QUESTION], [4, 5], 3, "h", "n", "strict", verls]
     assert bare.extras["seen"][2:5] == [None, "h", None]
+    source = "def compute_score(truncated=None, prompt='mine'): return {'score': 1, 'prompt': prompt}"
+    assert score(source, [request("a")])[0].extras == {"prompt": "mine"}
+    source = "def compute_score(completions, ground_truth): return ground_truth"
+    assert score(source, [request("a", ground_truth=3)])[0].score == 3
     assert "keeps its default for method" in caplog.text
     with pytest.raises(ConfigError, match=r"(?s)missing a required argument: 'levle'.*The columns are: hint, level"):
         score("def compute_score(levle): pass", [request("a", level=1)])
@@ -164,3 +168,13 @@ def test_callables_from_python(train, tiny, tmp_path, monkeypatch):
     assert on_main.metrics[0]["critic/score/min"] == 1
     with pytest.raises(ConfigError, match="Pass it as reward_fn again"):
         RayPPOTrainer(load_config([], str(run.folder / "config.yaml")), reward_fn=())
+
+
+def test_in_the_driver_a_function_gets_the_runs_variables_and_its_latest_source(tmp_path):
+    config = RewardConfig(custom_reward_function={"path": str(path := tmp_path / "edited.py")}, num_workers=0)
+    for factor in (1, 2):
+        path.write_text(f"import os\ndef compute_score(): return {factor} * int(os.environ['JUDGE_LEVEL'])")
+        with closing(RewardPool(config, {"JUDGE_LEVEL": "3"})) as pool:
+            scored = pool.submit([request("a")])
+            pool.work()
+        assert scored.result(0)[0].score == 3 * factor

@@ -117,7 +117,7 @@ def test_another_tokenizer_is_refused(train, tmp_path):
         taught_by(tmp_path),
         [f"actor_rollout_ref.ref.model.path={tmp_path}", f"{ACTOR}.use_kl_loss=true"],
     ):
-        with pytest.raises(ModelError, match=r"another tokenizer.*'a' is 4 there, and 3 here"):
+        with pytest.raises(ModelError, match=r"another tokenizer.*3 is 'b' there, and 'a' here"):
             train(*settings)
 
 

@@ -10,9 +10,10 @@ import yaml
 from tests import plain
 from tests.runs import ACTOR, MODEL, VARIED, relative_gap
 from tests.tiny import save_model
-from verl_lite import ConfigError, RewardError
+from verl_lite import ConfigError, RewardError, load_config, registry
 from verl_lite.algorithms.covariance import choose_tokens
 from verl_lite.config.roles import ActorConfig
+from verl_lite.preflight.plugins import settle_plugins
 
 ONE_STEP = (*VARIED, "trainer.total_training_steps=1", "trainer.save_freq=1", f"{ACTOR}.optim.clip_grad=1e9")
 IN_PARTS = "reward.custom_reward_function.name=in_parts"
@@ -58,7 +59,6 @@ def test_an_estimator_and_a_loss_that_read_everything(train, tiny, tmp_path):
         ("algorithm.adv_kwargs.scale=big", "valid number"),
         (f"{LOSS}.loss_mode=weighted", "loss_kwargs.beta: Field required"),
         (f"{LOSS}.loss_kwargs.beta=1", "vanilla takes no hyperparameters"),
-        ("algorithm.adv_estimator=gdpo", "gdpo_reward_keys"),
     ],
 )
 def test_a_wrong_hyperparameter_is_refused(setting, expected, train):
@@ -79,6 +79,8 @@ def test_gdpo(train, tiny):
     by_token = np.repeat(total, [len(line["response_ids"]) for line in lines])
     expected = plain.policy_gradient(tiny.model, lines, ((total - by_token.mean()) / by_token.std(ddof=1)).tolist())
     assert relative_gap(run.first_gradient(), expected) < 1e-4
+    with pytest.raises(ConfigError, match="gdpo_reward_keys"):
+        train("algorithm.adv_estimator=gdpo")
     with pytest.raises(RewardError, match=r"reads 'wrods'.*words"):
         train(*settings, "algorithm.gdpo_reward_keys=[acc,wrods]")
 
@@ -136,3 +138,16 @@ def test_a_trace_for_each_rank(train):
         for event in json.loads((run.folder / "profile/step_2_rank_1.json").read_text())["traceEvents"]
     }
     assert {"Actor.update", "aten::mm"} <= names
+
+
+def test_a_plugin_may_keep_a_name_that_was_free_and_its_recorded_defaults_load_again(monkeypatch):
+    monkeypatch.setitem(registry.policy_losses, "kl_cov", registry.policy_losses["kl_cov"])
+
+    @registry.register_policy_loss("kl_cov")
+    def mine(inputs, config, cap: float = float("inf"), flag=False): ...
+
+    first = settle_plugins(load_config([f"{LOSS}.loss_mode=kl_cov"]))
+    assert first.actor_rollout_ref.actor.policy_loss.loss_kwargs == {"cap": float("inf"), "flag": False}
+    assert settle_plugins(first) == first
+    with pytest.raises(ConfigError, match="valid boolean"):
+        settle_plugins(first.with_values({f"{LOSS}.loss_kwargs.flag": "flase"}))

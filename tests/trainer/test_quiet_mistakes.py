@@ -1,5 +1,7 @@
 """Settings and models with which a run would go on and be wrong."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from transformers import AutoTokenizer
@@ -66,5 +68,5 @@ def test_a_row_with_no_token_in_its_loss_mask_is_left_out():
     mask = Ragged.from_rows([[True, True], [False], [True]], bool)
     batch = Batch({"loss_mask": mask, "score": np.array([1.0, 100.0, 3.0]), "group": np.zeros(3, int)})
     config = load_config(["algorithm.adv_estimator=rloo", f"{ROLLOUT}.n=3"])
-    result = add_advantages(batch, config, 0.0, StepMetrics())
+    result = add_advantages(batch, SimpleNamespace(config=config), SimpleNamespace(step=0, kl_coef=0.0), StepMetrics())
     assert result["reward"].tolist() == [1, 3] and result["advantages"].values.tolist() == [-2, -2, 2]

@@ -118,11 +118,10 @@ def grpo(inputs: AdvantageInputs, config: AlgorithmConfig) -> np.ndarray:
 
 @register_adv_est("gdpo")
 def gdpo(inputs: AdvantageInputs, config: AlgorithmConfig) -> Ragged:
-    keys, rewards = config.gdpo_reward_keys or [], inputs.token_rewards
-    parts = [
-        inputs.by_group(lambda s, _: (s - s.mean()) / _deviation(s, config), inputs[key].astype(float)) for key in keys
-    ]
-    total = np.array(config.gdpo_reward_weights or [1.0] * len(keys)) @ np.array(parts)
+    """As in verl, with no keys the whole score is the one component."""
+    rewards, components = inputs.token_rewards, [inputs[key].astype(float) for key in config.gdpo_reward_keys or ()]
+    parts = [inputs.by_group(lambda s, _: (s - s.mean()) / _deviation(s, config), one) for one in components or [None]]
+    total = np.array(config.gdpo_reward_weights or [1.0] * len(parts)) @ np.array(parts)
     return whiten(rewards.spread(total.astype(rewards.values.dtype)))
 
 

@@ -75,7 +75,9 @@ def _groups(config: Config) -> Iterator[Violation]:
 
 def _gdpo(config: Config) -> Iterator[Violation]:
     keys, weights = config.algorithm.gdpo_reward_keys, config.algorithm.gdpo_reward_weights
-    if config.algorithm.adv_estimator == "gdpo" and not keys:
+    registered = registry.estimators.get("gdpo")
+    may_be_theirs = config.actor_rollout_ref.model.external_lib or (registered and not registry.is_built_in(registered))
+    if config.algorithm.adv_estimator == "gdpo" and not (keys or may_be_theirs):
         yield violation("algorithm.gdpo_reward_keys", "gdpo needs the names of the reward's components, as [a,b].")
     elif config.algorithm.adv_estimator == "gdpo" and keys and weights and len(weights) != len(keys):
         yield violation("algorithm.gdpo_reward_weights", f"there are {len(weights)} for {len(keys)} keys.", None)

@@ -10,7 +10,7 @@ from typing import Any
 from verl_lite.config.multi_turn import MULTI_TURN
 from verl_lite.config.off_policy import CORRECTION, MODE
 from verl_lite.config.plan import REF, REWARD_MODEL, ROLLOUT
-from verl_lite.config.roles import ACTOR
+from verl_lite.config.roles import ACTOR, PolicyLossConfig
 from verl_lite.config.schema import Config
 
 MODEL = "actor_rollout_ref.model"
@@ -39,6 +39,10 @@ RENAMED = {
     f"{{{TRAINED}.data_loader_seed,{FSDP}.seed,{ROLLOUT}.seed}}": "trainer.seed",
     f"{MULTI_TURN}.max_turns": f"{MULTI_TURN}.max_assistant_turns",
     **{f"{ACTOR}.{name}": f"{ACTOR}.policy_loss.{name}" for name in COVARIANCE_KEYS},
+    "distillation.teacher_model": "distillation.teacher_models.teacher_model",
+    "distillation.teacher_model.enable_resource_pool": "distillation.enable_resource_pool",
+    "distillation.teacher_model.n_gpus_per_node": "distillation.n_gpus_per_node",
+    "distillation.teacher_model.nnodes": "distillation.nnodes",
     "trainer.profile_steps": "global_profiler.steps",
     "critic.grad_clip": "critic.optim.clip_grad",
     "critic.optim.warmup_style": "critic.optim.lr_scheduler_type",
@@ -65,6 +69,7 @@ RENAMED = {
 RENAMED_VALUES: dict[str, dict[Any, Any]] = {
     "trainer.logger": {"tracking": "wandb"},
     "trainer.resume_from_path": {False: None},
+    **{f"{ACTOR}.policy_loss.{name}": {None: getattr(PolicyLossConfig(), name)} for name in COVARIANCE_KEYS[1:]},
     f"{MULTI_TURN}.format": {"qwen3_xml": "qwen3_coder", "llama3": "llama3_json", "auto": None},
 }
 
@@ -125,7 +130,7 @@ NO_EFFECT = {
         {ROLLOUT}.{{disaggregation,skip_dump_dir,engine_kwargs.sglang,engine_kwargs.trtllm,mtp}}
         {{{ACTOR},{ACTOR}.policy_loss}}.dro_beta
         {MODELS}.{{mtp,lora}} {ROLES}.router_replay critic.model.{{lora_alpha,target_modules,exclude_modules}}
-        algorithm.pf_ppo skip
+        algorithm.pf_ppo skip distillation.{{enable_resource_pool,distillation_loss.global_batch_info}}
         data.{{image_patch_size,return_multi_modal_inputs,mm_processor_kwargs}}
         reward.{{sandbox_fusion,reward_manager.module.name}} {REWARD_MODEL}.reward_loop_class_name""",
 }

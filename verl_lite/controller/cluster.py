@@ -20,6 +20,7 @@ import ray
 from ray._private import auto_init_hook, ray_constants, utils, worker
 
 from verl_lite.controller import janitor
+from verl_lite.environ import environment
 from verl_lite.errors import ClusterError
 
 PRIVATE_RAY_ENV = {
@@ -164,17 +165,3 @@ def _deaf_to_slurms_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-@contextmanager
-def environment(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

@@ -1,6 +1,7 @@
 """The rows of a split: from files, the Hugging Face hub or verl's `custom_cls`, then through the user's function."""
 
 import inspect
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from itertools import groupby
@@ -43,8 +44,8 @@ def _of_sources(sources: Sequence[str], config: DataConfig) -> Rows:
 
 
 def _of_the_hub(source: str) -> Rows:
-    name, *rest = source.removeprefix(HUB_PREFIX).split(":", 2)
-    if not (name and rest and all(rest)):
+    name, *rest = re.split(r":(?![^\[]*\])", source.removeprefix(HUB_PREFIX))  # A split may be a slice: train[:100].
+    if not (name and rest and all(rest) and len(rest) <= 2):
         raise DataError(f"{source} names no split. Write {HUB_PREFIX}OWNER/NAME:SPLIT, or OWNER/NAME:SUBSET:SPLIT.")
     if find_spec("datasets") is None:
         raise DataError(

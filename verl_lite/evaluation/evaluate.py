@@ -95,8 +95,12 @@ class Evaluation:
                 figures = [f"mean {summary['mean']:.3f} ± {summary['stderr'] or 0:.3f}"]
                 figures += [f"{key} {value:.3f}" for key, value in summary.items() if "@" in key]
                 figures += [f"length {summary['length_mean']:.0f}", f"cut off {summary['cut_off']:.0%}"]
+                figures.append(f"{summary['prompts']} prompts")
                 if interval := change.get("interval"):
-                    figures.append(f"change {change['difference']:+.3f} [{interval[0]:+.3f}, {interval[1]:+.3f}]")
+                    low, high = interval
+                    figures.append(
+                        f"change {change['difference']:+.3f} [{low:+.3f}, {high:+.3f}] on {change['prompts']}"
+                    )
                 yield "  ".join(["", one_line(name).ljust(max(map(len, self._name_of.values()))), *figures])
 
 

@@ -33,6 +33,7 @@ RESET = (
     ),
     *(ACTOR, REF, "critic", "algorithm", "distillation", "global_profiler", "data.sampler", "data.gen_batch_size"),
 )
+OF_ANOTHER_MODEL = {"lora_rank": 0, "lora_adapter_path": None, "tokenizer_path": None}
 NO_TRAINING = ("trainer.val_only=true", "data.train_files=[]")
 
 
@@ -74,7 +75,7 @@ def configs_for(
     targets: list[Target], overrides: Sequence[str], preset: tuple[str, str | None] | None, n: int | None
 ) -> list[Config]:
     """Prompts, reward and sampling come from the `preset`, or else from the first checkpoint. Each brings its model."""
-    own = {target.path: _load_saved(target, overrides) for target in targets if target.manifest}
+    own = {target.path: _load_saved(target, overrides, preset) for target in targets if target.manifest}
     if preset or not own:
         shared = load_config([*(f"~{key}" for key in RESET), *overrides, *NO_TRAINING], *preset or ())
     else:
@@ -85,7 +86,7 @@ def configs_for(
             model = own[target.path].actor_rollout_ref.model.model_dump()
         else:
             model = shared.actor_rollout_ref.model.model_dump() | {"path": target.path}
-            model |= {"lora_rank": 0, "lora_adapter_path": None, "tokenizer_path": None} if own else {}
+            model |= {key: off for key, off in OF_ANOTHER_MODEL.items() if f"{MODEL}.{key}=" not in " ".join(overrides)}
             if (adapter := Path(target.path, "adapter_config.json")).is_file() and not Path(
                 target.path, "config.json"
             ).exists():
@@ -97,15 +98,17 @@ def configs_for(
     return configs
 
 
-def _load_saved(target: Target, overrides: Sequence[str]) -> Config:
+def _load_saved(target: Target, overrides: Sequence[str], preset: tuple[str, str | None] | None) -> Config:
     """The config as it was at the checkpoint's step. Only the run's config.yaml has its secrets."""
     assert target.manifest is not None
     saved, file = target.manifest.state.get("config"), Path(target.path).parent / names.CONFIG
     settings = [*(f"~{key}" for key in RESET), *overrides, *NO_TRAINING]
     if file.is_file() and (not saved or MASK in json.dumps(saved)):
         return load_config(settings, str(file))
+    if preset and not saved:
+        return load_config([f"{MODEL}.path='{target.manifest.base_model}'", *settings], *preset)
     if not saved:
-        raise ConfigError(f"{target.path} holds no config, and {file} is missing. Export it, and evaluate the export.")
+        raise ConfigError(f"{target.path} holds no config, and {file} is missing. Give one in --config-name.")
     with TemporaryDirectory() as folder:
         Path(folder, names.CONFIG).write_text(as_yaml(saved), encoding="utf-8")
         return load_config(settings, names.CONFIG, folder)
@@ -113,7 +116,7 @@ def _load_saved(target: Target, overrides: Sequence[str]) -> Config:
 
 def _with_samples(config: Config, n: int | None, overrides: Sequence[str]) -> Config:
     rollout, key = config.actor_rollout_ref.rollout, f"{ROLLOUT}.val_kwargs"
-    if n is None or n == rollout.val_kwargs.n:
+    if n is None:
         return config
     values: dict[str, Any] = {f"{key}.n": n}
     if n > 1 and rollout.val_kwargs.greedy:

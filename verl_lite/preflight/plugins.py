@@ -42,7 +42,7 @@ def _import_library(config: Config) -> None:
         return
     # It is written for workers, so the driver imports it only for a name that it must bring.
     try:
-        if any(value_of(config, key) not in table for key, table, _ in KINDS):
+        if any(value_of(config, key) not in table.keys() - {*registry.ADDED_LATER} for key, table, _ in KINDS):
             import_module(library)
         elif library not in sys.modules and find_spec(library.partition(".")[0]) is None:
             raise ModuleNotFoundError("no such module is on PYTHONPATH")
@@ -56,8 +56,10 @@ def _checked(function: Callable[..., Any], name: str, given: dict[str, Any], key
     for one in list(inspect.signature(function).parameters.values())[2:]:
         if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD):
             default = ... if one.default is one.empty else one.default
-            usual = float if isinstance(default, float) else Any
+            usual = {float: float, int: int | float, bool: bool}.get(type(default), Any)
             fields[one.name] = usual if one.annotation is one.empty else one.annotation, default
+    # A run's config.yaml lists the defaults, and the function's own need not pass its hints.
+    given = {name: value for name, value in given.items() if name not in fields or value != fields[name][1]}
     rules = ConfigDict(extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True, protected_namespaces=())
     try:
         checked = create_model(name, __config__=rules, __module__=function.__module__, **fields).model_validate(given)

@@ -33,16 +33,13 @@ def _with_the_same_tokens(model: ModelFacts, key: str, tokenizer: Any) -> ModelF
         theirs = load_tokenizer(model.source.path, model.source.trust_remote_code)
     except ModelError as error:
         raise ModelError(f"{key} needs its tokenizer beside it, to show that it is the policy's. {error}") from None
-    vocabularies, added = (
-        (tokenizer.get_vocab(), theirs.get_vocab()),
-        {*tokenizer.get_added_vocab(), *theirs.get_added_vocab()},
-    )
-    for token in sorted({*vocabularies[0], *vocabularies[1]}):
-        ours, other = (vocabulary.get(token) for vocabulary in vocabularies)
-        if ours != other and not (token in added and None in (ours, other)):
+    ours, others = ({id: token for token, id in one.get_vocab().items()} for one in (tokenizer, theirs))
+    added = {*tokenizer.get_added_vocab().values(), *theirs.get_added_vocab().values()}
+    for id in sorted({*ours, *others}):
+        if ours.get(id) != others.get(id) and not (id in added and (id not in ours or id not in others)):
             raise ModelError(
                 f"{key}={model.source.path} has another tokenizer than the policy, but reads the policy's token ids: "
-                f"{token!r} is {other} there, and {ours} here. Choose a model of the policy's family."
+                f"{id} is {others.get(id)!r} there, and {ours.get(id)!r} here. Choose a model of the policy's family."
             )
     return model
 

@@ -45,7 +45,8 @@ OFFERED: dict[Form, dict[str, Getter]] = {
         "prompts": lambda request: request.prompt[0]["content"] if request.is_plain_text else request.prompt,
         "completions": lambda one: one.solution_str if one.is_plain_text else one.messages[one.prompt_length :],
         "completion_ids": SINGLE["response_ids"],
-        **{name: SINGLE[name] for name in ("data_source", "ground_truth", "extra_info")},
+        "ground_truth": lambda request: request.columns.get("ground_truth", request.ground_truth),
+        **{name: SINGLE[name] for name in ("data_source", "extra_info")},
     },
 }
 
@@ -59,10 +60,11 @@ class Wants:
     takes_ground_truth: bool
     required_columns: tuple[str, ...]
     defaults: tuple[str, ...]
+    columns: tuple[str, ...]
 
 
 class Arguments:
-    """A parameter that is none of ours gets the column of its name, unless it has a default other than None."""
+    """A parameter that is none of ours gets the column of its name. Only verl's replace a default other than None."""
 
     def __init__(self, function: Callable[..., Any], name: str, batched: bool, kwargs: dict[str, Any]) -> None:
         self.signature = inspect.signature(function)
@@ -71,9 +73,11 @@ class Arguments:
         self._takes_any = any(one.kind is one.VAR_KEYWORD for one in every)
         is_trls = {"completions", "completion_ids"} & (named.keys() - kwargs.keys())
         self.form: Form = "trl" if is_trls else "batch" if batched else "single"
-        offered = OFFERED[self.form]
+        kept = {key for key, one in named.items() if one.default is not None and one.default is not one.empty}
+        verls = (*VERLS, *(PLURAL[key] for key in VERLS))
+        offered = {key: getter for key, getter in OFFERED[self.form].items() if key in verls or key not in kept}
         # `**kwargs` that go on to another function must catch nothing that verl does not pass.
-        caught = offered if self.form == "trl" else list(offered)[: len(VERLS)]
+        caught = offered if self.form == "trl" else verls
         self._getters = {key: offered[key] for key in offered if key in named or (self._takes_any and key in caught)}
         self.kwargs = {key: value for key, value in kwargs.items() if self._takes_any or key in named}
         others = {key: one.default for key, one in named.items() if key not in offered and key not in kwargs}
@@ -82,8 +86,9 @@ class Arguments:
         ]
         self._kept = tuple(key for key in others if key not in self._columns)
         truth = "ground_truths" if self.form == "batch" else "ground_truth"
+        takes_truth = truth in named and truth not in kwargs and self.form != "trl"
         required = tuple(key for key in self._columns if others[key] is not None)
-        self.wants = Wants(name, self.form, truth in named and truth not in kwargs, required, self._kept)
+        self.wants = Wants(name, self.form, takes_truth, required, self._kept, tuple(self._columns))
 
     def of(self, requests: list[RewardRequest]) -> dict[str, Any]:
         values = {name: list(map(getter, requests)) for name, getter in self._getters.items()}

@@ -26,6 +26,7 @@ from verl_lite.supervisor.in_driver import InDriver
 from verl_lite.supervisor.supervisor import Supervisor
 
 MAX_OVERLAP = 128
+ADDED_KEYS = ("truncated", "num_turns", "tool_rewards")  # A run adds these to `extra_info`.
 LOGGED_SKIPS = 5
 LONGEST_BACKOFF_S = 60
 QUOTED_CHARACTERS = 600
@@ -69,7 +70,7 @@ class RewardPool:
             "reward.timeout_s",
             config.use_threads,
         )
-        self._runner = Supervisor(self._spec, limits, env) if config.num_workers else InDriver(self._spec)
+        self._runner = Supervisor(self._spec, limits, env) if config.num_workers else InDriver(self._spec, env)
 
     @property
     def takes_ground_truth(self) -> bool:
@@ -113,12 +114,17 @@ class RewardPool:
         self._runner.close()
 
     def _check_columns(self, wants: Wants, columns: Collection[str]) -> None:
-        present, subject = set(map(plain_name, columns)), f"The reward function ({self._spec.describe(wants.name)})"
+        present, subject = (
+            {*map(plain_name, columns), *ADDED_KEYS},
+            f"The reward function ({self._spec.describe(wants.name)})",
+        )
         if missing := [name for name in wants.required_columns if plain_name(name) not in present]:
             raise ConfigError(
                 f"{subject} cannot be used: it is missing a required argument: {missing[0]!r}.\n"
                 f"{how_it_is_called(wants)} The columns are: {', '.join(sorted(columns)) or 'none'}."
             )
+        if filled := [name for name in wants.columns if name in columns and name not in wants.required_columns]:
+            logger.info(f"{subject} gets the rows' {', '.join(filled)} in place of None.")
         for name in (name for name in wants.defaults if name in columns):
             logger.warning(
                 f"{subject} keeps its default for {name}. To get the column of that name, remove the default."

@@ -15,6 +15,7 @@ MODULE_PREFIX = "pkg://"
 ROOT_PACKAGE = "user_folder"
 ALIASES = Path(__file__).parents[1] / "verl_aliases"
 _packages: dict[Path, str] = {}
+_sources: dict[Path, bytes] = {}
 
 
 def absolute_source(source: str) -> str:
@@ -75,10 +76,12 @@ def _import_module(name: str, key: str) -> ModuleType:
 
 def _import_file(path: Path) -> ModuleType:
     # Under its own name, so that its neighbours, pickle and multiprocessing find the same module.
-    name = path.stem
+    name, source = path.stem, path.read_bytes()
     while name in sys.modules or name in sys.stdlib_module_names:
         if getattr(sys.modules.get(name), "__file__", None) == str(path):
-            return sys.modules[name]
+            if _sources.setdefault(path, source) == source:
+                return sys.modules[name]
+            break  # It has been edited since a notebook's earlier run.
         name = f"custom_{name}"
     loader = SourceFileLoader(name, str(path))
     # As with `python -m`, the spec has the full name, from which relative imports start.
@@ -88,7 +91,12 @@ def _import_file(path: Path) -> ModuleType:
     module = sys.modules[name] = module_from_spec(module_spec)
     module.__name__ = name
     sys.path.insert(0, str(path.parent))
-    loader.exec_module(module)
+    try:
+        exec(loader.source_to_code(source, path), vars(module))  # Cached bytecode would miss an edit within a second.
+    except BaseException:
+        del sys.modules[name]
+        raise
+    _sources[path] = source
     return module
 
 

@@ -5,10 +5,11 @@ import inspect
 import pickle
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from verl_lite.environ import environment
 from verl_lite.errors import VerlLiteError
 from verl_lite.progress import report_progress
 from verl_lite.supervisor.calls import Call, CallFailedError, ClosedError, Handler, Program, UnusableProgramError
@@ -18,7 +19,8 @@ from verl_lite.supervisor.worker import describe_error
 class InDriver:
     """Nothing runs until `work` is called. Calls run one at a time, and only the driver's watchdog limits them."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, env: Mapping[str, str] | None) -> None:
+        self._env = dict(env or {})
         self._program, self._calls = program, deque[Call]()
         self._loaded: tuple[Handler, Any] | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -36,7 +38,8 @@ class InDriver:
             while time.monotonic() < call.not_before:
                 time.sleep(0.05)
                 report_progress()
-            call.resolve(self._answer(call))
+            with environment(self._env):
+                call.resolve(self._answer(call))
             report_progress()
 
     def abort(self, error: Exception) -> Future[Any]:

@@ -8,17 +8,18 @@ import torch
 from verl_lite.algorithms.advantages import AdvantageInputs, estimate_advantages
 from verl_lite.algorithms.kl import kl_estimate
 from verl_lite.batch import Batch
-from verl_lite.config.schema import Config
+from verl_lite.preflight.context import RunContext
+from verl_lite.run.state import TrainState
 from verl_lite.tracking.step_metrics import StepMetrics
 from verl_lite.trainer.named_inputs import named_input
 
 
-def add_advantages(batch: Batch, config: Config, kl_coef: float, metrics: StepMetrics) -> Batch:
+def add_advantages(batch: Batch, context: RunContext, state: TrainState, metrics: StepMetrics) -> Batch:
     """The algorithms see only the tokens in the loss mask. All others get 0, and a row with none is left out."""
-    algorithm, mask = config.algorithm, batch["loss_mask"]
+    config, algorithm, mask, kl_coef = context.config, context.config.algorithm, batch["loss_mask"], state.kl_coef
     counted = mask.where(mask)
     if not counted.lengths.all():
-        return add_advantages(batch.take(np.flatnonzero(counted.lengths)), config, kl_coef, metrics)
+        return add_advantages(batch.take(np.flatnonzero(counted.lengths)), context, state, metrics)
     rewards = counted.like(np.zeros(len(counted.values), np.float32))
     if algorithm.use_kl_in_reward:
         old, ref = (torch.from_numpy(batch[name].where(mask).values) for name in ("old_log_probs", "ref_log_probs"))
@@ -34,7 +35,9 @@ def add_advantages(batch: Batch, config: Config, kl_coef: float, metrics: StepMe
 
     values = batch["values"].where(mask) if config.uses_critic else None
     baseline = batch["greedy_score"] if algorithm.adv_estimator == "remax" else None
-    inputs = AdvantageInputs(rewards, batch["group"], values, baseline, partial(named_input, batch))
+    inputs = AdvantageInputs(
+        rewards, batch["group"], values, baseline, partial(named_input, context, state.step + 1, batch)
+    )
     estimates = estimate_advantages(inputs, algorithm)
     advantages, returns = (mask.filled_with(one.values.astype(np.float32, copy=False)) for one in estimates)
     return batch.with_columns(reward=inputs.scores, advantages=advantages, returns=returns)

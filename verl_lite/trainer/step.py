@@ -43,7 +43,7 @@ def train_step(
         batch = collector.add_scores(groups, batch, metrics)
 
         with metrics.timed("adv"):
-            batch = add_advantages(batch, config, state.kl_coef, metrics)
+            batch = add_advantages(batch, context, state, metrics)
         if algorithm.use_kl_in_reward:
             measured = metrics["actor/reward_kl_penalty"]
             state.kl_coef = next_kl_coef(state.kl_coef, measured, len(batch), algorithm.kl_ctrl)

@@ -15,7 +15,7 @@ from verl_lite.config.distillation import TOP_K
 from verl_lite.config.roles import ActorConfig, CriticConfig
 from verl_lite.errors import DivergedError, Failure
 from verl_lite.preflight.context import RunContext
-from verl_lite.registry import BUILT_IN_LOSSES, TOKEN_INPUTS, needs_of, policy_losses
+from verl_lite.registry import TOKEN_INPUTS, is_built_in, needs_of, policy_losses
 from verl_lite.tracking.step_metrics import StepMetrics
 from verl_lite.trainer.correction import correct
 from verl_lite.trainer.metrics import policy_metrics, update_metrics
@@ -32,12 +32,16 @@ WEIGHTS = ("loss_weight", "policy_weight")
 class Updater:
     def __init__(self, context: RunContext, models: Models) -> None:
         self._config, self._models, self._total_steps = context.config, models, context.total_steps
+        self._context = context
         self._nonfinite_in_a_row: Counter[str] = Counter()
         config, actor = context.config, context.config.actor_rollout_ref.actor
         correction = self._correction = config.algorithm.rollout_correction
-        needs = needs_of(policy_losses[actor.policy_loss.loss_mode])
+        needs = needs_of(loss := policy_losses[actor.policy_loss.loss_mode])
+        self._loss_is_ours = is_built_in(loss)
         self._row_inputs = [name for name in needs if name not in TOKEN_INPUTS]
-        self._chooses_tokens = actor.policy_loss.loss_mode in COVARIANCE_LOSSES and not correction.reinforces
+        self._chooses_tokens = (
+            actor.policy_loss.loss_mode in COVARIANCE_LOSSES and self._loss_is_ours and not correction.reinforces
+        )
         # In a step's only update, the log-probs are still the old ones, so they need no pass of their own.
         asked = {"entropy", "old_log_probs"} & set(config.algorithm.extra_passes)
         needed_first = (
@@ -73,7 +77,9 @@ class Updater:
         seconds_at_peak, correction, corrections = 0.0, self._correction, []
         sent = [*self._actor_columns, *WEIGHTS, *["importance_weights"] * correction.compares_log_probs]
         sent += ["chosen"] * self._chooses_tokens
-        batch = batch.with_columns(**{ROW_INPUT + name: numeric_input(batch, name) for name in self._row_inputs})
+        batch = batch.with_columns(
+            **{ROW_INPUT + name: numeric_input(self._context, step, batch, name) for name in self._row_inputs}
+        )
         batch = batch.select(*self._actor_columns, "position", "rollout_log_probs")
         if correction.compares_log_probs and not correction.bypass_mode:
             batch, found = correct(batch, batch["old_log_probs"], correction)
@@ -136,7 +142,7 @@ class Updater:
     def _with_a_gradient(self, mini: Batch, settings: ActorConfig) -> Batch:
         """A built-in loss is zero where the advantage is. One row always stays, so that the optimizer still steps."""
         has_other_terms = settings.use_kl_loss or settings.entropy_coeff or self._config.distillation.enabled
-        if has_other_terms or self._chooses_tokens or settings.policy_loss.loss_mode not in BUILT_IN_LOSSES:
+        if has_other_terms or self._chooses_tokens or not self._loss_is_ours:
             return mini
         return mini.take([row for row, advantages in enumerate(mini["advantages"]) if advantages.any()] or [0])
 
