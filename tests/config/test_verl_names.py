@@ -80,7 +80,7 @@ def test_a_file_in_the_style_of_verls_own(tmp_path):
 
 
 def test_one_notice_lists_the_keys_without_effect(caplog):
-    keys = ["data.val_batch_size", "critic.model.fsdp_config.grad_offload", "global_profiler.steps"]
+    keys = ["data.val_batch_size", "critic.model.fsdp_config.grad_offload", "global_profiler.tool"]
     keys.append("actor_rollout_ref.model.override_config.attn_implementation")
     assert load_config([f"{key}=1" for key in keys]) == load_config()
     (notice,) = caplog.messages
@@ -93,12 +93,12 @@ def test_one_notice_lists_the_keys_without_effect(caplog):
         (f"{ACTOR}.strategy", "fsdp2", "megatron", "Megatron"),
         (f"{ACTOR}.megatron.tensor_model_parallel_size", "null", "2", "Megatron"),
         (f"{ROLLOUT}.name", "vllm", "sglang", "SGLang"),
-        (f"{ROLLOUT}.multi_turn.enable", "false", "true", "Multi-turn"),
+        (f"{ROLLOUT}.agent.default_agent_loop", "tool_agent", "mine", "agent loop"),
         (f"{ROLLOUT}.dtype", "bfloat16", "float16", "trainer.precision"),
         ("data.image_key", "null", "images", "images"),
         ("critic.optim.optimizer", "AdamW", "SGD", "AdamW"),
         ("critic.enable", "true", "false", "adv_estimator"),
-        (f"{REF}.model.path", "${actor_rollout_ref.model.path}", "other", "reference model"),
+        ("data.tokenizer", "${actor_rollout_ref.model.path}", "other", "tokenizer"),
         (f"{ACTOR}.checkpoint.load_contents", "[model,optimizer,extra]", "[model]", "part of a checkpoint"),
         ("algorithm.rollout_correction.score_centering", "false", "true", "Score centering"),
         ("reward_model.sandbox_fusion.url", "null", "somewhere", "Sandbox Fusion"),
@@ -128,7 +128,7 @@ def test_the_tables_never_hide_a_key_of_the_schema():
     for key in FIELDS:
         assert (verl_names.current_name(key), verl_names.treatment_of(key)) == (key, None)
     for new in verl_names.NEW_NAMES.values():
-        assert new in FIELDS or new in SECTIONS or verl_names.treatment_of(new)
+        assert in_schema(new) or new in SECTIONS or verl_names.treatment_of(new)
 
 
 @needs_reference
@@ -143,6 +143,7 @@ def test_every_key_that_verl_ever_had_is_classified():
 def test_verls_example_launches():
     launches = [json.loads(line) for line in (REFERENCE / "verl_launches.jsonl").read_text().splitlines()]
     assert len(launches) == 192
+    loaded = 0
     for launch in launches:
         try:
             load_config(launch["overrides"])
@@ -151,7 +152,9 @@ def test_verls_example_launches():
             assert launch["expect"] != "refuse" or "16 % 32" in str(error)
         else:
             assert launch["expect"] != "refuse", launch["source"]
-            assert not {"sglang", "trtllm", "multi_turn", "distillation", "custom_dataset"} & set(launch["needs"])
+            assert not {"sglang", "trtllm"} & set(launch["needs"])
+            loaded += 1
+    assert loaded >= 132
 
 
 def test_the_generated_pages_are_current():

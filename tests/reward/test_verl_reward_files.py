@@ -7,6 +7,7 @@ import pytest
 from verl_lite.config.schema import RewardConfig
 from verl_lite.errors import ConfigError
 from verl_lite.reward.pool import RewardPool, RewardRequest
+from verl_lite.supervisor.imports import ALIASES
 from verl_lite.verl_aliases.verl.utils import reward_score
 from verl_lite.verl_aliases.verl.utils.reward_score import (
     gsm8k,
@@ -41,6 +42,10 @@ def score_with(path):
 
 
 def test_every_form_of_import_works_and_only_in_the_reward_process(write, tmp_path, monkeypatch):
+    # An earlier test may have run a user's file in this process.
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry != str(ALIASES)])
+    for name in [name for name in sys.modules if name.partition(".")[0] == "verl"]:
+        monkeypatch.delitem(sys.modules, name)
     source = """
 import multiprocessing
 import verl.utils.reward_score.math_dapo
