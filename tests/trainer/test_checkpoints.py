@@ -65,7 +65,7 @@ def test_a_resumed_run_is_bit_identical(name, train, unbroken, tmp_path):
     assert_identical(train(*SAVING, *ALGORITHMS[name], steps(4), workers=2, folder=tmp_path), unbroken(name), name)
 
 
-@pytest.mark.parametrize(("name", "call"), [("grpo", 4), ("ppo", 14)])
+@pytest.mark.parametrize(("name", "call"), [("grpo", 4), pytest.param("ppo", 14, marks=pytest.mark.slow)])
 def test_a_killed_and_restarted_run_is_bit_identical(name, call, train, unbroken, tmp_path):
     settings = [plant(tmp_path, "kill", call=call, rank=1), "trainer.max_restarts=1", "trainer.save_freq=2"]
     run = train(*SAVING, *ALGORITHMS[name], steps(4), *settings, workers=2, folder=tmp_path)
