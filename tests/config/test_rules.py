@@ -85,7 +85,7 @@ def test_a_refusal_explains_itself_and_its_suggestions_pass(overrides, told):
         ("reward.reward_model.enable=true", "model_path"),
         ("trainer.val_only=true data.val_files=null", "nothing to validate"),
         ("data.train_files=[]", "no file"),
-        (f"{ACTOR}.policy_loss.loss_mode=kl_cov", "external_lib"),
+        (f"{ACTOR}.policy_loss.loss_mode=gvpo", "external_lib"),
     ],
 )
 def test_a_refusal_that_needs_the_users_choice(overrides, told):
