@@ -1,6 +1,7 @@
 """Plug-ins with hyperparameters and inputs of their own; GDPO; and the covariance losses."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -151,3 +152,11 @@ def test_a_plugin_may_keep_a_name_that_was_free_and_its_recorded_defaults_load_a
     assert settle_plugins(first) == first
     with pytest.raises(ConfigError, match="valid boolean"):
         settle_plugins(first.with_values({f"{LOSS}.loss_kwargs.flag": "flase"}))
+
+
+def test_a_library_is_found_in_the_working_directory(tmp_path, monkeypatch):
+    (tmp_path / "beside_me.py").write_text("import verl_lite\nverl_lite.register_adv_est('near')(lambda a, b, k=2: 0)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [entry for entry in sys.path if entry])
+    config = settle_plugins(load_config([f"{MODEL}.external_lib=beside_me", "algorithm.adv_estimator=near"]))
+    assert registry.estimators.pop("near") and config.algorithm.adv_kwargs == {"k": 2}

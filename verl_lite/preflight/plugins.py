@@ -1,6 +1,7 @@
 """Finds the estimator and the loss, checks their hyperparameters, and writes what they need into the config."""
 
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from importlib import import_module
@@ -40,6 +41,8 @@ def _import_library(config: Config) -> None:
     import_module("verl_lite.algorithms")
     if not (library := config.actor_rollout_ref.model.external_lib):
         return
+    if os.getcwd() not in sys.path:  # `python -m` puts it there, and the `verl-lite` command does not.
+        sys.path.append(os.getcwd())
     # It is written for workers, so the driver imports it only for a name that it must bring.
     try:
         if any(value_of(config, key) not in table.keys() - {*registry.ADDED_LATER} for key, table, _ in KINDS):
