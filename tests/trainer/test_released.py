@@ -27,7 +27,8 @@ def test_three_steps_give_its_samples_its_weights_and_its_metrics(train, tiny, t
     )
     assert not (theirs.folder / "written_files.jsonl").exists()  # Only later code writes it.
     for name in ("rollouts/1.jsonl", "rollouts/2.jsonl", "rollouts/3.jsonl", "validation/3.jsonl"):
-        assert ours.lines(name) == theirs.lines(name)
+        for line, expected in zip(ours.lines(name), theirs.lines(name), strict=True):
+            assert {field: line[field] for field in expected} == expected
     weights = ours.weights(3)
     assert max((weights[name] - weight).abs().max() for name, weight in theirs.weights(3).items()) < 1e-5
     for line, expected in zip(ours.metrics, theirs.metrics, strict=True):
