@@ -1,10 +1,14 @@
 """PPO and GRPO on stock transformers, one sequence at a time. It shares no code with the product."""
 
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 
 def load(path, auto_class=AutoModelForCausalLM):
+    config = transformers.AutoConfig.from_pretrained(path)
+    if auto_class is AutoModelForCausalLM and hasattr(config, "vision_config"):
+        auto_class = getattr(transformers, config.architectures[0])
     return auto_class.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
 
 

@@ -53,6 +53,10 @@ def save_model(folder, model_type="llama", seed=0, auto_class=transformers.AutoM
     torch.manual_seed(seed)
     transformers.logging.disable_progress_bar()
     auto_class.from_config(transformers.AutoConfig.for_model(model_type, **SHAPE | shape)).save_pretrained(folder)
+    return save_tokenizer(folder)
+
+
+def save_tokenizer(folder):
     words = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, unk_token="<pad>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>", pad_token="<pad>")

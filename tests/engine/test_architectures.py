@@ -27,7 +27,8 @@ PACKED = {
     "gemma3_text": MIXED_LAYERS | UNTIED,
     "gpt2": {"num_key_value_heads": 4},
 }
-STOCK = {"granite": {"logits_scaling": 3.0}, "lfm2": {"layer_types": ["conv", "full_attention"]}}
+OWN_LOGITS = {"granite": {"logits_scaling": 3.0}}
+STOCK = {"lfm2": {"layer_types": ["conv", "full_attention"]}, "mamba": {}, "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4}}
 
 
 def engine_for(folder, **spec):
@@ -39,11 +40,12 @@ def requests():
     return Batch({"prefix": np.arange(12) // 3, "prompt_ids": Ragged.from_rows(prompts, np.int32)})
 
 
-@pytest.mark.parametrize("model_type", PACKED | STOCK)
+@pytest.mark.parametrize("model_type", PACKED | OWN_LOGITS | STOCK)
 def test_rollout_and_trainer_give_the_stock_log_probs(model_type, tmp_path):
-    save_model(tmp_path, model_type, initializer_range=0.1, **(PACKED | STOCK)[model_type])
+    save_model(tmp_path, model_type, initializer_range=0.1, **(PACKED | OWN_LOGITS | STOCK)[model_type])
     engine, stock = engine_for(tmp_path), plain.load(tmp_path)
-    assert (engine.why_not_packed is None) == (model_type in PACKED), engine.why_not_packed
+    assert engine.head.layout == ("padded" if model_type in STOCK else "packed"), engine.why_not_packed
+    assert engine.head.reads_hidden_states == (model_type not in OWN_LOGITS)
     settings, sampling = RolloutConfig(max_num_seqs=7), Sampling(9, (1, 2), temperature=0.6)
     rollout, batch = (
         HfRollout(engine.spec.source, settings, CPU, 32, engine.named_weights(), engine.head.packs),

@@ -56,6 +56,6 @@ def test_outputs_and_gradients(kernel, dtype, tolerance, kv_heads, layout):
 
 def test_a_cpu_gets_the_flash_kernel_only_while_torch_has_its_operator(monkeypatch):
     with torch.inference_mode():  # The rollout chooses in this mode.
-        assert kernels.choose_kernel(CPU, torch.float32, 64, None) is kernels.cpu_flash
+        assert kernels.choose_kernel(CPU, torch.float32, kernels.AttentionTraits(64)) is kernels.cpu_flash
     monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu_backward", None)
-    assert kernels.choose_kernel(CPU, torch.float32, 64, None) is kernels.sdpa
+    assert kernels.choose_kernel(CPU, torch.float32, kernels.AttentionTraits(64)) is kernels.sdpa

@@ -80,7 +80,7 @@ def test_an_adapter_on_the_output_layer_is_trained_as_in_the_stock_forward(tiny)
         engine = Engine(EngineSpec(PolicyHead, source, CPU, torch.float32, optim=OptimConfig()))
         assert engine.head.packs
         if not packs:
-            engine.head.packs = False
+            engine.head.layout, engine.head.reads_hidden_states = "single", False
             engine.head.model.set_attn_implementation("eager")
         for _ in range(2):
             engine.train_step(batch, PassPlan(max_tokens=99), lambda outputs, _: (outputs["log_probs"].sum(), {}), 0.01)

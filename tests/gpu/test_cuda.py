@@ -37,7 +37,7 @@ def train_on_gpu(train, caplog):
 def test_a_librarys_kernel_agrees_with_sdpa_on_shared_prompts_and_windows(kernel):
     if kernel is kernels.flash_attn and not find_spec("flash_attn"):
         pytest.skip("flash-attn is not installed")
-    assert kernels.gap_to_sdpa(kernel, CUDA, torch.bfloat16, 64, None) < 0.03
+    assert kernels.gap_to_sdpa(kernel, CUDA, torch.bfloat16, kernels.AttentionTraits(64)) < 0.03
 
 
 def test_nccl():

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from verl_lite.engine.segments import TILE, Segments
 from verl_lite.triton_kernels import logits, packed_attention, paged_attention
 
-# Head size, precision and soft cap.
+# Head size, precision and soft cap. The last has chunks in place of a sliding window.
 SHAPES = [
     (64, torch.bfloat16, None),
     (128, torch.bfloat16, None),
@@ -42,10 +42,10 @@ def launch_all():
     segments, rows = Segments([16], torch.device("cpu")), torch.zeros(16, dtype=torch.int64)
     for size, dtype, softcap in SHAPES:
         query, key = torch.empty(16, 14, size, dtype=dtype), torch.empty(16, 2, size, dtype=dtype)
-        options, table = (0.1, 100, softcap), torch.zeros(16, 77, dtype=torch.int32)
+        options, table = (0.1, 100, softcap, size == 80), torch.zeros(16, 77, dtype=torch.int32)
         saved = packed_attention.forward(query, key, key, segments.tiles, TILE, *options)
         packed_attention.backward(query, query, key, key, *saved, segments.positions, segments.tiles, TILE, *options)
-        paged_attention.attend(query, key, key, rows, table, rows, rows, *options)
+        paged_attention.attend(query, key, key, rows, table, rows, rows, *options, None)
         chunk, sums = torch.empty(16, 4096, dtype=dtype), torch.empty(16, 4)
         logits.accumulate(chunk, rows, sums, 0, 1.0, softcap)
         logits.gradient(chunk, rows, sums, sums[:, 0], sums[:, 1], 0, 1.0, softcap)

@@ -24,7 +24,7 @@ from verl_lite.engine import memory
 from verl_lite.engine.engine import Engine, EngineSpec
 from verl_lite.engine.heads import PolicyHead
 from verl_lite.engine.loading import empty_model
-from verl_lite.engine.parity import try_packing
+from verl_lite.engine.parity import build_on_fastest_path
 from verl_lite.engine.weights import state_of, under_checkpoint_names
 from verl_lite.preflight import run_preflight
 from verl_lite.preflight.settle import TESTED_VLLM
@@ -119,13 +119,14 @@ def test_adamws_moments_exist_before_the_rollout_is_built(tiny, tmp_path):
     ],
 )
 def test_the_packing_trial_swallows_no_fault_of_the_network_or_the_device(error, tiny):
-    def fail(*_):
-        raise error
+    def fail(head, _):
+        if head.packs:
+            raise error
 
     head = PolicyHead(plain.load(tiny.model))
     head.register_forward_pre_hook(fail)
     with pytest.raises(type(error)):
-        try_packing(head, CPU, torch.float32, False)
+        build_on_fastest_path(lambda: head, CPU, torch.float32, False)
 
 
 def test_compile_caches_are_on_the_nodes_own_disk_unless_the_user_has_chosen(tmp_path, monkeypatch):

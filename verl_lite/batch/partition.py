@@ -96,6 +96,21 @@ def _pieces_within(costs: Costs, group: Rows, max_tokens: int) -> list[Rows]:
     return pieces
 
 
+def padded_micro_batches(batch: Batch, max_rows: int | None, max_tokens: int | None) -> list[Rows]:
+    """Rows of similar lengths. Padding counts against the limit, and is never more than half of a row."""
+    lengths = (batch["prompt_ids"].lengths + batch["response_ids"].lengths).tolist()
+    cut: list[Rows] = []
+    room = longest = 0
+    for row in sorted(range(len(batch)), key=lambda row: -lengths[row]):
+        if room <= 0 or 2 * lengths[row] < longest:
+            longest = lengths[row]
+            room = min(max_rows or len(batch), max_tokens // longest if max_tokens else len(batch))
+            cut.append([])
+        cut[-1].append(row)
+        room -= 1
+    return cut
+
+
 def pad_to_count(micro: list[Rows], count: int) -> list[Rows]:
     """Exactly `count` micro-batches, as every rank must run: halve the largest, then add empty fillers."""
     micro = list(micro)

@@ -21,4 +21,5 @@ def check_config(config: Config, config_only: bool) -> Checked:
     context = (passed := run_preflight(config)).context
     summary = plan_summary(context.config, len(context.inputs.train))
     summary |= {"scorer": context.inputs.scorer, "estimated_memory_gib": passed.memory_gib}
+    summary["layout"] = "padded" if context.inputs.actor.why_not_packed else "packed"
     return Checked(passed.describe(), summary)

@@ -37,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     export.add_argument("--adapter", action="store_true", help="for LoRA: the adapter alone, not the merged model")
     export.add_argument("--base-model", help="where the base model is now, if it has moved and is needed")
     export.add_argument("--trust-remote-code", action="store_true", help="allow the model's own code to run")
+    export.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32", help="bf16 takes half the space")
     export.set_defaults(run=_export)
 
     evaluation = commands.add_parser("eval", help="sample and score checkpoints or models, and compare them")
@@ -86,7 +87,9 @@ def _export(arguments: argparse.Namespace) -> None:
     from verl_lite.run.export import export_checkpoint
 
     checkpoint, out = arguments.checkpoint.expanduser(), arguments.out.expanduser()
-    used = export_checkpoint(checkpoint, out, arguments.adapter, arguments.base_model, arguments.trust_remote_code)
+    used = export_checkpoint(
+        checkpoint, out, arguments.adapter, arguments.base_model, arguments.trust_remote_code, arguments.dtype
+    )
     write_line(f"Exported {used} to {out}", sys.stdout)
 
 

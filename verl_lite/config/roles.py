@@ -132,6 +132,7 @@ class ActorConfig(Section):
     use_kl_loss: bool = key(False, "Add the KL from the reference to the loss.")
     kl_loss_coef: NonNegative = key(0.001, "The weight of the KL loss.")
     kl_loss_type: KlType = key("low_var_kl", "The KL estimator in the loss.")
+    router_aux_loss_coef: NonNegative = key(0.0, "The weight of the loss that evens the load on a mixture's experts.")
     policy_loss: PolicyLossConfig = PolicyLossConfig()
     optim: OptimConfig = OptimConfig()
     fsdp_config: CompiledFsdpConfig = CompiledFsdpConfig()

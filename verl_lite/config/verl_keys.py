@@ -131,7 +131,7 @@ NO_EFFECT = {
         {{{ACTOR},{ACTOR}.policy_loss}}.dro_beta
         {MODELS}.{{mtp,lora}} {ROLES}.router_replay critic.model.{{lora_alpha,target_modules,exclude_modules}}
         algorithm.pf_ppo skip distillation.{{enable_resource_pool,distillation_loss.global_batch_info}}
-        data.{{image_patch_size,return_multi_modal_inputs,mm_processor_kwargs}}
+        {ACTOR}.freeze_vision_tower data.{{image_patch_size,return_multi_modal_inputs,mm_processor_kwargs}}
         reward.{{sandbox_fusion,reward_manager.module.name}} {REWARD_MODEL}.reward_loop_class_name""",
 }
 
@@ -166,7 +166,7 @@ UNSUPPORTED = (
     Unsupported("LoRA on the critic", "critic.model.{lora_rank,lora_adapter_path}", (0,)),
     Unsupported(
         "Training on images, video or audio",
-        f"data.{{image_key,video_key,audio_key}} {ACTOR}.freeze_vision_tower {ROLLOUT}.limit_images",
+        f"data.{{image_key,video_key,audio_key}} {ROLLOUT}.limit_images",
         ("images", "videos", "audios", False),
         harmless_only_in_files=True,
     ),

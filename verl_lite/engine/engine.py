@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 
 from verl_lite.batch import Batch, Ragged
-from verl_lite.batch.partition import Rows, micro_batches, pad_to_count
+from verl_lite.batch.partition import Rows, micro_batches, pad_to_count, padded_micro_batches
 from verl_lite.config.plan import PassPlan
 from verl_lite.config.roles import FsdpConfig, ModelConfig, OptimConfig, PretrainedConfig
 from verl_lite.engine import lora, sharding, state
-from verl_lite.engine.heads import Head
+from verl_lite.engine.experts import Routers, routers_of
+from verl_lite.engine.heads import Head, PolicyHead
 from verl_lite.engine.layers import LayerRunner, layers_of
-from verl_lite.engine.loading import load_model_config, open_model
-from verl_lite.engine.parity import try_packing
+from verl_lite.engine.loading import load_model_config, open_model, quantization_of
+from verl_lite.engine.multimodal import without_towers
+from verl_lite.engine.parity import build_on_fastest_path
 from verl_lite.engine.trials import try_compiled_layers, try_fused_logits
 
 Tensors = dict[str, Tensor]
@@ -55,15 +57,13 @@ class Engine:
     def __init__(self, spec: EngineSpec) -> None:
         self.spec = spec
         self.adapter: Any = None
-        self.head = self._build_head()
-        self.why_not_packed = None
-        if spec.head.per_token:
-            self.why_not_packed = try_packing(self.head, spec.device, spec.dtype, spec.use_triton)
-        if self.why_not_packed:
-            del self.head
-            self.head = self._build_head()
+        self.head, self.why_not_packed = build_on_fastest_path(
+            self._build_head, spec.device, spec.dtype, spec.use_triton
+        )
         self.layers = LayerRunner(self.head.model, spec.recompute)
-        if self.head.packs and spec.use_triton:
+        if spec.head is PolicyHead and spec.optim and (routers := routers_of(self.head.model)):
+            self.head.routers = Routers(routers, spec.device)
+        if self.head.reads_hidden_states and spec.use_triton:
             try_fused_logits(self.head, spec.device, spec.dtype)
         if self.head.packs and spec.compile:
             try_compiled_layers(self.head, self.layers, spec.device, spec.sequence_parallel, spec.optim is not None)
@@ -76,11 +76,11 @@ class Engine:
         self._move(torch.device("cpu"), optimizer=False)
 
     def _build_head(self) -> Head:
-        spec = self.spec
+        spec, self.adapter = self.spec, None
         torch.manual_seed(spec.seed)  # A value head or an adapter must start the same on every rank.
         config = load_model_config(spec.source, **spec.head.config_values)
-        with sharding.only_my_experts(spec.fsdp):
-            model = open_model(spec.head.auto_class, spec.source, config, spec.head.new_weights)
+        with sharding.only_my_rows(spec.fsdp, bool(quantization_of(spec.source))):
+            model = without_towers(open_model(spec.head.auto_class, spec.source, config, spec.head.new_weights))
         model.requires_grad_(spec.optim is not None)
         if isinstance(spec.source, ModelConfig) and spec.source.uses_lora:
             self.adapter = lora.add_adapter(model, spec.source)
@@ -144,7 +144,8 @@ class Engine:
             state.load(self.trained, self._optimizer, folder)
 
     def _micro_batches(self, batch: Batch, plan: PassPlan) -> list[Rows]:
-        cut = micro_batches(batch, *self.head.limits(batch, plan))
+        split = padded_micro_batches if self.head.layout == "padded" else micro_batches
+        cut = split(batch, *self.head.limits(batch, plan))
         return pad_to_count(cut, int(sharding.largest_over_ranks(len(cut))))
 
     def _apply_gradients(self, lr: float) -> float:

@@ -11,7 +11,7 @@ from torch import nn
 from verl_lite.batch import Batch
 from verl_lite.batch.partition import rows_by
 from verl_lite.engine.layers import layers_of
-from verl_lite.engine.loading import head_size
+from verl_lite.engine.traits import head_size
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that the device's own contains counts.
 DATA_SHEETS = {
@@ -24,7 +24,7 @@ class FlopCounter:
     """It counts a group's prompt once and logits for response tokens only, as we compute them, and no recomputation."""
 
     def __init__(self, model: Any) -> None:
-        config, layers = model.config, layers_of(model)
+        config, layers = model.config.get_text_config(), layers_of(model)
         self._per_token = sum(_product_flops(layer, config) for layer in layers)
         self._per_response_token = _product_flops(model.get_output_embeddings() or nn.Identity(), config)
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(layers)

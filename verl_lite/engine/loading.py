@@ -1,5 +1,6 @@
 """Opens pretrained models without reading their weights into memory."""
 
+import copy
 import json
 import math
 from pathlib import Path
@@ -8,12 +9,15 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.initialization import no_init_weights
 from transformers.utils import cached_file
 
 from verl_lite.config.roles import PretrainedConfig
+from verl_lite.engine.multimodal import class_for, without_towers
+from verl_lite.engine.quantized import partial_blocks_allowed
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -23,50 +27,66 @@ def silence_transformers() -> None:
 
 
 def load_model_config(source: PretrainedConfig, **values: Any) -> Any:
+    """It describes the model as it is trained, which is never quantized."""
     config = AutoConfig.from_pretrained(source.path, trust_remote_code=source.trust_remote_code, **values)
     if source.override_config:
         # Built again, so that values derived from the overridden ones follow them.
-        config = type(config).from_dict(config.to_dict() | source.override_config)
+        stored = config.to_dict()
+        parts = {name: stored[name] | one for name, one in source.override_config.items() if name in config.sub_configs}
+        config = type(config).from_dict(stored | source.override_config | parts)
+    vars(config).pop("quantization_config", None)
     return config
 
 
-def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def kv_heads(config: Any) -> int:
-    return getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+def quantization_of(source: PretrainedConfig) -> dict[str, Any]:
+    """It is empty for a plain checkpoint."""
+    return PreTrainedConfig.get_config_dict(source.path)[0].get("quantization_config") or {}
 
 
 def empty_model(auto_class: Any, config: Any, trust_remote_code: bool) -> Any:
     """Real fp32 buffers, and parameters that take no memory because nothing has touched them."""
     with no_init_weights():
-        model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+        model = class_for(auto_class, config).from_config(
+            config, dtype=torch.float32, trust_remote_code=trust_remote_code
+        )
     model.tie_weights()
     return model.eval()
 
 
-def open_model(auto_class: Any, source: PretrainedConfig, config: Any, new_weights: tuple[str, ...] = ()) -> Any:
+def open_model(
+    auto_class: Any, source: PretrainedConfig, config: Any, new_weights: tuple[str, ...] = (), in_fp32: bool = False
+) -> Any:
     """In the precision it is stored in, the weights are a map of the file, which all ranks on a node share."""
-    model, report = auto_class.from_pretrained(
-        source.path,
-        config=config,
-        dtype=_stored_dtype(source.path),
-        trust_remote_code=source.trust_remote_code,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-    )
+    as_stored = copy.deepcopy(config)
+    if quantization := quantization_of(source):
+        as_stored.quantization_config = quantization | {"dequantize": True}
+    with partial_blocks_allowed(quantization):
+        model, report = class_for(auto_class, config).from_pretrained(
+            source.path,
+            config=as_stored,
+            dtype=torch.float32 if in_fp32 or quantization else _stored_dtype(source.path),
+            trust_remote_code=source.trust_remote_code,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
     unloaded = {*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])}
     if lacking := sorted(name for name in unloaded if not name.startswith(new_weights)):
         raise ValueError(f"{source.path} lacks these weights, or has them in another shape: {lacking[:8]}")
+    stored = set(model.state_dict())
+    if unused := sorted(name for name in report["unexpected_keys"] if name.partition("_scale")[0] in stored):
+        raise ValueError(f"transformers does not apply these scales of {source.path}: {unused[:4]}. Use bf16 weights.")
     for name in unloaded:
         model.get_parameter(name).data *= 0.01  # Or a new value head's noise would drown the first rewards.
     # Computed buffers, such as Gemma's embedding scale, would keep the rounding of the stored precision.
-    stored = set(model.state_dict())
     for name, buffer in empty_model(auto_class, config, source.trust_remote_code).named_buffers():
         if name not in stored:
             model.get_buffer(name).data = buffer
     return model.eval()
+
+
+def empty_language_model(source: PretrainedConfig) -> Any:
+    """It has the state that the actor sends to a rollout."""
+    return without_towers(empty_model(AutoModelForCausalLM, load_model_config(source), source.trust_remote_code))
 
 
 def _stored_dtype(path: str) -> torch.dtype:

@@ -2,12 +2,13 @@
 
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
 
 from verl_lite.batch import Batch
-from verl_lite.engine.attention import AttentionPlan, PackedAttention
+from verl_lite.engine.attention import AttentionPlan, PackedAttention, planned_inputs
 from verl_lite.engine.kernels import Kernel
 from verl_lite.engine.segments import Segments, to_device
 from verl_lite.engine.ulysses import SequenceGroup
@@ -36,12 +37,19 @@ class Pack:
         mine = np.flatnonzero((sources >= start) & (sources < start + width))
         self.input_ids = tensor(np.concatenate(layout.tokens)[None, start : start + width])
         self.sources, self.targets = tensor(sources[mine] - start), tensor(batch["response_ids"].values[mine])
-        self.other_ids = tensor(batch["teacher_top_ids"].values[mine]) if "teacher_top_ids" in batch else None
+        self._batch, self._mine = batch, mine
         self._group, self._places, self._total = group, tensor(mine), len(sources)
 
         segments = Segments([len(part) for part in layout.tokens], device, layout.prefixes)
         self.position_ids = segments.positions[None, start : start + width].long()
         self.attention: AttentionPlan = PackedAttention(segments, kernel, group)
+
+    def model_inputs(self) -> dict[str, Any]:
+        return planned_inputs(self.input_ids, self.position_ids, self.attention)
+
+    def column(self, name: str) -> torch.Tensor | None:
+        """The batch's integers for each of this rank's targets, if it has that column."""
+        return to_device(self._batch[name].values[self._mine], self.targets.device) if name in self._batch else None
 
     def assemble(self, values: torch.Tensor) -> torch.Tensor:
         """From a value for each of this rank's targets to one for each response token of the micro-batch."""

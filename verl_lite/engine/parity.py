@@ -1,4 +1,8 @@
-"""Checks at load that packing gives this model's stock results. Recurrent layers, for one, would mix sequences."""
+"""Finds at load the fastest layout that gives this model's stock results. Recurrent layers would mix packed rows."""
+
+from collections.abc import Callable
+from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
@@ -6,69 +10,98 @@ from torch import Tensor, nn
 
 from verl_lite.batch import Batch, Ragged
 from verl_lite.config.plan import PassPlan
-from verl_lite.engine.attention import ATTENTION_NAME, AttentionPlan
+from verl_lite.engine.attention import AttentionPlan, use_planned_attention, use_stock_attention
 from verl_lite.engine.fast_path import is_machine_fault
-from verl_lite.engine.heads import Head
+from verl_lite.engine.heads import Head, Layout
 from verl_lite.engine.kernels import choose_kernel
-from verl_lite.engine.loading import head_size
 from verl_lite.engine.sharding import largest_over_ranks
+from verl_lite.engine.traits import AttentionTraits
 from verl_lite.engine.varlen import AttentionOptions
 
 TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.2}
-PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+PACKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+# What a model raises for a way of calling it that it does not know.
+REFUSALS = (TypeError, ValueError, NotImplementedError, AttributeError, RuntimeError, IndexError, KeyError)
 
 
-def unpackable_layers(config: object) -> set[str]:
-    """The kinds of layer that the config alone shows packing cannot serve."""
+def why_never_packed(model: Any) -> str | None:
+    """What shows without any weights that packing cannot serve it."""
+    config = model.config.get_text_config()
     if not hasattr(config, "num_attention_heads"):
-        return {"recurrent"}
-    return set(getattr(config, "layer_types", None) or ()) - PLAIN_LAYERS
-
-
-def try_packing(head: Head, device: torch.device, dtype: torch.dtype, use_triton: bool) -> str | None:
-    """Switch the head to packing and return None, or return why not, after which the head must be built again."""
-    config = head.model.config
-    if kinds := unpackable_layers(config):
+        return "it has recurrent layers"
+    if kinds := set(getattr(config, "layer_types", None) or ()) - PACKABLE_LAYERS:
         return f"it has {', '.join(sorted(kinds))} layers"
-    softcap = getattr(config, "attn_logit_softcapping", None)
-    head.kernel = choose_kernel(device, dtype, head_size(config), softcap, use_triton)
-    try:
-        gap, windows = _gap_to_stock(head, device)
-    except (TypeError, ValueError, NotImplementedError, AttributeError, RuntimeError) as error:
-        if is_machine_fault(error):
-            raise
-        return f"its packed forward fails: {error}"
-    if not largest_over_ranks(np.nan_to_num(gap, nan=np.inf)) < TOLERANCE[dtype]:
-        return f"its packed results differ from the stock ones by {gap:.1%}"
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    if slides and getattr(config, "sliding_window", None) and windows == {None}:
-        return "it does not pass its sliding window to the attention function"
-    return None
+    return None if model._can_set_attn_implementation() else "its attention cannot be replaced"
+
+
+def build_on_fastest_path(
+    build: Callable[[], Head], device: torch.device, dtype: torch.dtype, use_triton: bool
+) -> tuple[Head, str | None]:
+    """The head, and why it does not pack. Every rank must call it together."""
+    head = build()
+    if not head.per_token:
+        return head, None
+    use_stock_attention(head.model)
+    batch, why_not_packed = _trial_batch(head.config.vocab_size), why_never_packed(head.model)
+    stock = torch.cat([_first_output(head, head.prepare(batch.take([row]), PassPlan(), device)) for row in (0, 1)])
+    layouts: list[Layout] = ["padded"] if why_not_packed else ["packed", "padded"]
+    packing_fails = False
+    for layout, reads_hidden_states in product(layouts, (True, False)):
+        if layout == "packed" and packing_fails:
+            continue
+        head.layout, head.reads_hidden_states = layout, reads_hidden_states
+        if head.packs and reads_hidden_states:
+            head.kernel = choose_kernel(device, dtype, AttentionTraits.of(head.model), use_triton)
+        try:
+            problem, has_failed = _difference(head, batch, stock, TOLERANCE[dtype]), False
+        except REFUSALS as error:
+            if is_machine_fault(error):
+                raise
+            problem, has_failed = f"its {layout} forward fails: {error}", True
+        if not problem:
+            return head, None if head.packs else why_not_packed
+        if head.packs:
+            why_not_packed, packing_fails = problem, has_failed
+        if has_failed:  # FSDP does not recover from a forward pass that was cut short.
+            del head
+            head = build()
+    use_stock_attention(head.model)
+    head.layout, head.reads_hidden_states = "single", False
+    return head, why_not_packed
+
+
+def gap_to_stock(ours: Tensor, stock: Tensor) -> float:
+    """The error, as a share of the stock results' spread."""
+    spread = (stock - stock.mean()).norm() + 0.01 * stock.norm() + 1e-12
+    return ((ours - stock).norm() / spread).nan_to_num(torch.inf).item()
+
+
+def _trial_batch(vocabulary: int) -> Batch:
+    tokens = np.random.default_rng(0).integers(vocabulary, size=(3, 6))
+    columns = {"prompt_ids": [tokens[0]] * 2, "response_ids": [tokens[1, :4], tokens[2]]}
+    ragged = {name: Ragged.from_rows(rows, np.int32) for name, rows in columns.items()}
+    return Batch(ragged).with_columns(prefix=np.zeros(2, np.int64))
 
 
 @torch.no_grad()
-def _gap_to_stock(head: Head, device: torch.device) -> tuple[float, set[int | None]]:
-    tokens = np.random.default_rng(0).integers(head.model.config.vocab_size, size=(3, 6))
-    batch = Batch(
-        {
-            "prefix": np.zeros(2, np.int64),
-            "prompt_ids": Ragged.from_rows([tokens[0]] * 2, np.int32),
-            "response_ids": Ragged.from_rows(tokens[1:], np.int32),
-        }
-    )
-    # Eager attention rounds its scores, which in bf16 ruins a model with large key biases. SDPA has no soft cap.
-    exact = head.model._supports_sdpa and not getattr(head.model.config, "attn_logit_softcapping", None)
-    head.model.set_attn_implementation("sdpa" if exact else "eager")
-    stock = torch.cat(
-        [next(iter(head(head.prepare(batch.take([row]), PassPlan(), device)).values())) for row in (0, 1)]
-    )
-    head.model.set_attn_implementation(ATTENTION_NAME)
-    head.packs = True
-    pack = head.prepare(batch, PassPlan(), device)
-    pack.attention = watched = _WatchedPlan(pack.attention)
-    packed = next(iter(head(pack).values()))
-    spread = (stock - stock.mean()).norm() + 0.01 * stock.norm() + 1e-12
-    return ((packed - stock).norm() / spread).item(), watched.windows
+def _first_output(head: Head, inputs: Any) -> Tensor:
+    return next(iter(head(inputs).values()))
+
+
+def _difference(head: Head, batch: Batch, stock: Tensor, limit: float) -> str | None:
+    (use_planned_attention if head.packs else use_stock_attention)(head.model)
+    inputs, windows = head.prepare(batch, PassPlan(), stock.device), None
+    if head.packs:
+        inputs.attention = _WatchedPlan(inputs.attention)
+        windows = inputs.attention.windows
+    if not (gap := largest_over_ranks(gap_to_stock(_first_output(head, inputs), stock))) < limit:
+        return f"its {head.layout} results differ from the stock ones by {gap:.1%}"
+    if windows == set():
+        return "its attention cannot be replaced"
+    slides = "sliding_attention" in (getattr(head.config, "layer_types", None) or ["sliding_attention"])
+    if slides and getattr(head.config, "sliding_window", None) and windows == {None}:
+        return "it does not pass its sliding window to the attention function"
+    return None
 
 
 class _WatchedPlan:

@@ -30,6 +30,13 @@ def mean_over_ranks(value: float) -> float:
     return _reduce_on_host(value, dist.ReduceOp.SUM) / world_size()
 
 
+def sum_over_ranks(tensor: Tensor) -> Tensor:
+    """In place."""
+    if world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
 def _reduce_on_host(value: float, operation: Any) -> float:
     """It waits for no device."""
     tensor = torch.tensor(value, dtype=torch.float64)
@@ -66,16 +73,17 @@ def shard(
 
 
 @contextmanager
-def only_my_experts(fsdp: FsdpConfig) -> Iterator[None]:
+def only_my_rows(fsdp: FsdpConfig, is_quantized: bool) -> Iterator[None]:
     """For a model that is loaded in the block, and then goes to `shard`.
 
-    transformers stacks a layer's experts in private memory, where other weights stay maps of the file. As each stack
-    is handed to its module, all but this rank's shard of it becomes pages that nothing has touched.
+    transformers stacks experts, and dequantizes, in private memory, where other weights stay maps of the file. As each
+    such weight is handed to its module, all but this rank's shard of it becomes pages that nothing has touched.
     """
     shards = fsdp.fsdp_size if 0 < fsdp.fsdp_size < world_size() else world_size()
 
     def keep_my_rows(module: nn.Module, name: str, stack: Tensor | None) -> None:
-        if shards > 1 and stack is not None and stack.ndim > 2 and getattr(stack, "_is_hf_initialized", False):
+        is_loaded = getattr(stack, "_is_hf_initialized", False)
+        if shards > 1 and stack is not None and is_loaded and stack.ndim > (1 if is_quantized else 2):
             rows = ceil_div(len(stack), shards)
             mine = slice(start := dist.get_rank() % shards * rows, start + rows)
             pages = mmap.mmap(-1, stack.nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

@@ -8,16 +8,28 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from verl_lite.engine.segments import Sequences
 
 
 @dataclass(frozen=True)
 class AttentionOptions:
+    """A `chunked` window does not slide: a query sees the keys of its own chunk of that length.
+
+    `sinks` has a score for each query head. It takes its share of the softmax, and adds no value.
+    """
+
     scale: float
     window: int | None = None
     softcap: float | None = None
+    chunked: bool = False
+    sinks: Tensor | None = None
+
+    def hides(self, position: Tensor, distance: Tensor) -> Tensor:
+        """Whether a query at `position` does not see the key that is `distance` tokens before it."""
+        reach = position % self.window + 1 if self.window and self.chunked else self.window or torch.inf
+        return (distance < 0) | (distance >= reach)
 
 
 VarlenKernel = Callable[[Tensor, Tensor, Tensor, Sequences, AttentionOptions], Tensor]
@@ -26,6 +38,8 @@ VarlenKernel = Callable[[Tensor, Tensor, Tensor, Sequences, AttentionOptions], T
 def flash_attn(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, options: AttentionOptions) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
+    if options.chunked or options.sinks is not None:
+        raise NotImplementedError("flash-attn has no chunks or sinks")
     return flash_attn_varlen_func(
         query,
         *sequences.gather_keys(key, value),
@@ -40,8 +54,8 @@ def flash_attn(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, 
 def torch_varlen(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, options: AttentionOptions) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
-    if options.softcap:
-        raise NotImplementedError("torch's varlen attention has no soft cap")
+    if options.softcap or options.chunked or options.sinks is not None:
+        raise NotImplementedError("torch's varlen attention has no soft cap, chunks or sinks")
     key, value = _match_heads(query, *sequences.gather_keys(key, value))  # torch 2.11 has no enable_gqa here.
     window = (options.window - 1 if options.window else -1, 0)
     output = varlen_attn(query, key, value, *sequences.varlen_arguments, scale=options.scale, window_size=window)
@@ -65,9 +79,12 @@ def _one_sequence(*tensors: Tensor, options: AttentionOptions) -> Tensor:
     queries, keys = query.shape[2], key.shape[2]
     windowed = options.window is not None and keys > options.window
     visible = None
-    if windowed or queries != keys or options.softcap:
-        visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
-        visible = visible.triu(keys - queries - options.window + 1) if options.window else visible
+    if windowed or queries != keys or options.softcap or options.sinks is not None:
+        position = torch.arange(keys, dtype=torch.int32, device=query.device)
+        visible = ~options.hides(position[-queries:, None], position[-queries:, None] - position)
+        if options.sinks is not None:
+            query, key, value = _with_a_sink_key(query, key, value, options.sinks / options.scale)
+            visible = pad(visible, (1, 0), value=True)
     if options.softcap and visible is not None:
         scores = soft_cap(query @ key.mT * options.scale, options.softcap).masked_fill(~visible, -torch.inf)
         output = scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
@@ -76,7 +93,16 @@ def _one_sequence(*tensors: Tensor, options: AttentionOptions) -> Tensor:
         output = scaled_dot_product_attention(
             query, key, value, visible, is_causal=visible is None, scale=options.scale, enable_gqa=grouped
         )
-    return output[0].transpose(0, 1)
+    return output[0, ..., : tensors[2].shape[-1]].transpose(0, 1)
+
+
+def _with_a_sink_key(query: Tensor, key: Tensor, value: Tensor, products: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A first key that meets each query only in added features, so that the fused kernels still serve."""
+    added = 8  # Their head sizes are multiples of this.
+    shares = (products / added).to(query.dtype)[:, None, None].expand(*query.shape[:-1], added)
+    key, value = (pad(tensor, (0, added, 1, 0)) for tensor in (key, value))
+    key[:, :, 0, -added:] = 1
+    return torch.cat([query, shares], -1), key, value
 
 
 def soft_cap(scores: Tensor, cap: float | None) -> Tensor:

@@ -14,10 +14,9 @@ from verl_lite.config.plan import REF, REWARD_MODEL, ROLLOUT, ceil_div, make_pla
 from verl_lite.config.roles import ACTOR, FsdpConfig
 from verl_lite.config.schema import Config
 from verl_lite.engine.heads import LOGITS_IN_A_CHUNK
-from verl_lite.engine.loading import head_size, kv_heads
 from verl_lite.engine.logits import CHUNKS_KEPT
 from verl_lite.engine.memory import GIB
-from verl_lite.engine.parity import unpackable_layers
+from verl_lite.engine.traits import head_size, kv_heads
 from verl_lite.preflight.inputs import Inputs
 from verl_lite.preflight.models import ModelFacts
 
@@ -85,8 +84,8 @@ def choose_for_memory(config: Config, inputs: Inputs, present: int, earlier: Cho
     chosen: Choices = {}
     # The reference and the teachers share their keys, so the largest of them chooses last.
     for role in sorted(_roles(config, inputs), key=lambda one: one.model.parameters * bool(inputs.teachers)):
-        if unpackable_layers(role.model.config) and role.name != "reward_model":
-            continue  # It runs one sequence at a time, with logits that the estimate does not cover.
+        if role.model.why_not_packed and role.name != "reward_model":
+            continue  # The estimate does not cover what recurrent layers keep.
         options = sorted(_options(config, role), key=lambda option: not option.items() <= earlier.items())
         # All that fit count as equal, so the first of them wins. Where none fits, the smallest does.
         needs = [max(USABLE * present, _peak(config.with_values(one), inputs, role, present)) for one in options]

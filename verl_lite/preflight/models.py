@@ -12,27 +12,45 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
 
 from verl_lite.config.plan import make_plan, passes_in_use
-from verl_lite.config.roles import ModelConfig, PretrainedConfig
+from verl_lite.config.roles import ACTOR, ModelConfig, PretrainedConfig
 from verl_lite.config.schema import Config
 from verl_lite.data.tokenizer import load_tokenizer
 from verl_lite.engine import lora
-from verl_lite.engine.loading import kv_heads, load_model_config
-from verl_lite.engine.parity import unpackable_layers
+from verl_lite.engine.experts import routers_of
+from verl_lite.engine.loading import empty_model, load_model_config, quantization_of
+from verl_lite.engine.multimodal import is_multimodal, without_towers
+from verl_lite.engine.parity import why_never_packed
+from verl_lite.engine.quantized import format_of
+from verl_lite.engine.traits import kv_heads
 from verl_lite.errors import ModelError
 
 WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 SAMPLED_BYTES = 1 << 20
+PADDING_COSTS = (
+    "training computes a prompt again for each response, with no compiled layers or sequence parallelism, "
+    "and the built-in rollout has no CUDA graphs"
+)
 
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """`fingerprint` tells models apart for resuming: a hub name, or a hash that survives moving the folder."""
+    """`fingerprint` tells models apart for resuming: a hub name, or a hash that survives moving the folder.
+
+    `config` is the language model's, and `whole_config` the checkpoint's. Only the language model's weights count.
+    """
 
     source: PretrainedConfig
-    config: Any
+    whole_config: Any
     parameters: int
     trained_shapes: dict[str, tuple[int, ...]]
     fingerprint: str
+    why_not_packed: str | None
+    has_routers: bool
+    remarks: tuple[str, ...]
+
+    @property
+    def config(self) -> Any:
+        return self.whole_config.get_text_config()
 
     @property
     def trained_parameters(self) -> int:
@@ -54,19 +72,38 @@ def inspect_model(source: PretrainedConfig, key: str) -> ModelFacts:
         raise ModelError(f"{key}: there is no model folder at {path}. Give a folder, or a hub name like owner/model.")
     auto_class = AutoModelForCausalLM if isinstance(source, ModelConfig) else AutoModelForSequenceClassification
     try:
-        config = load_model_config(source)
+        config, remarks = load_model_config(source), list[str | None]()
+        if quantization := quantization_of(source):
+            remarks.append(f"its {format_of(quantization)} weights are dequantized, so it takes a plain model's memory")
         with torch.device("meta"):
-            model = auto_class.from_config(config, trust_remote_code=source.trust_remote_code)
+            model = without_towers(empty_model(auto_class, config, source.trust_remote_code))
+        if is_multimodal(config):
+            remarks.append("only its language model is trained, and an export gets the other towers unchanged")
         parameters = sum(weight.numel() for weight in model.parameters())
         if isinstance(source, ModelConfig) and source.uses_lora:
             lora.add_adapter(model, source, weights=False)
+            remarks.append(lora.describe_experts(model))
     except (Exception, SystemExit) as error:  # The hub, transformers, peft and a model's own code share no class.
         reason = str(error).strip().split("\nModel type should be")[0]
         raise ModelError(f"{key}={path} cannot be used: {reason}") from error
-    if hasattr(config, "vision_config") or getattr(config, "quantization_config", None):
-        raise ModelError(f"{key}={path} is a multimodal or quantized model; verl_lite trains plain text models.")
     shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters() if weight.requires_grad}
-    return ModelFacts(source, config, parameters, shapes, _fingerprint(path, key))
+    return ModelFacts(
+        source,
+        config,
+        parameters,
+        shapes,
+        _fingerprint(path, key),
+        why_never_packed(model),
+        bool(routers_of(model)),
+        tuple(filter(None, remarks)),
+    )
+
+
+def describe_path(model: ModelFacts) -> str:
+    """The workers try it on the real weights, and say so if they have to take a slower one."""
+    if not model.why_not_packed:
+        return "packed, the fastest: no padding, and each prompt is computed once for its responses"
+    return f"padded batches, because {model.why_not_packed}: {PADDING_COSTS}"
 
 
 def _fingerprint(path: str, key: str) -> str:
@@ -85,8 +122,8 @@ def _fingerprint(path: str, key: str) -> str:
 
 
 def stop_tokens(model: ModelFacts, tokenizer: Any) -> tuple[int, ...]:
-    """Chat models have several, and each of the three places may lack some."""
-    places = [model.config, tokenizer]
+    """Chat models have several, and each place may lack some."""
+    places = [model.whole_config, model.config, tokenizer]
     with contextlib.suppress(OSError):
         places.append(GenerationConfig.from_pretrained(model.source.path))
     found = [getattr(place, "eos_token_id", None) for place in places]
@@ -103,8 +140,8 @@ def check_models(
     for role, model in [("actor", actor), ("critic", critic), *frozen]:
         if model and role in passes and (size := passes[role].sequence_parallel) > 1:
             key = str(passes_in_use(config)[role].ulysses)
-            if kinds := unpackable_layers(model.config):
-                problems.append(f"{key}={size} cannot work: the model has {', '.join(sorted(kinds))} layers. Use 1.")
+            if model.why_not_packed:
+                problems.append(f"{key}={size} cannot work for this model, because {model.why_not_packed}. Use 1.")
             else:
                 problems.append(_head_problem(model, key, size, world))
     if (size := config.actor_rollout_ref.rollout.tensor_model_parallel_size) > 1:
@@ -116,6 +153,11 @@ def check_models(
             problems.append(
                 f"The tokenizer has {len(tokenizer)} tokens, but {model.source.path} has {model.config.vocab_size}."
             )
+    if config.actor_rollout_ref.actor.router_aux_loss_coef and not actor.has_routers:
+        problems.append(
+            f"{ACTOR}.router_aux_loss_coef needs a mixture of experts whose routers report their choices, "
+            f"and {actor.source.path} has none. Set it to 0."
+        )
     if critic and critic.source.path != actor.source.path:
         problems.append(_vocabulary_problem(critic, tokenizer))
     if found := list(dict.fromkeys(filter(None, problems))):

@@ -23,10 +23,10 @@ class RewardModelFacts:
 def inspect_reward_model(config: Config) -> RewardModelFacts:
     settings = config.reward.reward_model
     model = inspect_model(settings.source, f"{KEY}.model_path")
-    kinds = model.config.architectures or []
+    kinds = model.whole_config.architectures or []
     if kinds and not any("Classification" in kind or "Reward" in kind for kind in kinds):
         raise ModelError(f"{KEY}.model_path={settings.model_path} is a {kinds[0]}, not a sequence classifier.")
-    names = [name for _, name in sorted(model.config.id2label.items())]
+    names = [name for _, name in sorted(model.whole_config.id2label.items())]
     if settings.label in names:
         label = names.index(settings.label)
     elif isinstance(settings.label, int) and -len(names) <= settings.label < len(names):

@@ -13,6 +13,7 @@ from verl_lite.preflight.context import RunContext
 from verl_lite.preflight.inputs import check_inputs
 from verl_lite.preflight.machine import check_shared_memory
 from verl_lite.preflight.memory import choose_for_memory, device_bytes, estimate_memory
+from verl_lite.preflight.models import describe_path
 from verl_lite.preflight.notices import describe_reference, likely_mistakes
 from verl_lite.preflight.outputs import check_best_metric, check_dump_folders, check_folders
 from verl_lite.preflight.plugins import settle_plugins
@@ -35,6 +36,8 @@ class Preflight:
         algorithm = f"{config.algorithm.adv_estimator}, {roles.actor.policy_loss.loss_mode} loss"
         facts = {
             "model": f"{roles.model.path} ({inputs.actor.parameters / 1e6:,.1f}M parameters{lora})",
+            "layout": describe_path(inputs.actor),
+            "model notes": f"\n{'':18}".join(inputs.actor.remarks),
             "devices": f"{trainer.nnodes} x {trainer.n_gpus_per_node} {trainer.device}, {trainer.precision}",
             "memory": f"roughly {self.memory_gib:.1f} GiB a device (an estimate)",
             "algorithm": "distillation alone" if config.distillation.is_alone else algorithm,

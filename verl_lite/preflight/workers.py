@@ -44,7 +44,8 @@ def check_loaded_models(context: RunContext, workers: RayWorkerGroup) -> None:
         if not facts["why_not_packed"]:
             log.info(f"The {role} runs with {', '.join(facts['paths'])}.")
             continue
-        problem = f"The {role} runs its stock forward, one sequence at a time, because {facts['why_not_packed']}."
+        batches = "in padded batches" if facts["layout"] == "padded" else "one sequence at a time"
+        problem = f"The {role} runs its stock forward, {batches}, because {facts['why_not_packed']}."
         if passes[role].sequence_parallel > 1:
             raise ModelError(
                 f"{problem} Sequence parallelism cannot work: set {passes_in_use(config)[role].ulysses}=1."

@@ -1,16 +1,12 @@
-"""What the scheduler asks of a model, and the decoder for a model that cannot be packed."""
+"""What the scheduler asks of a model."""
 
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from verl_lite.rollout.sampling import candidates_for, sample
-
 Array = TypeVar("Array", np.ndarray, Tensor)
-# It depends on the model and on the version of transformers.
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class Prefill(NamedTuple):
@@ -76,36 +72,3 @@ class Decoder(Protocol):
 
 def as_tensors(inputs: DecodeInputs[np.ndarray], device: torch.device) -> DecodeInputs[Tensor]:
     return DecodeInputs(*(torch.from_numpy(np.array(column)).to(device, non_blocking=True) for column in inputs))
-
-
-class StockDecoder:
-    """One row at a time, with the model's own cache. It has no use for slots."""
-
-    burst = 1
-
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self._model, self._device = model, device
-        self._unread: list[int] = []
-        self._cache: dict[str, Any] = {}
-
-    def reserve(self, needed: int, expected: int, capacity: int) -> None:
-        pass
-
-    def prefill(self, rows: list[Prefill]) -> None:
-        (row,) = rows
-        self._unread, self._cache = row.tokens.tolist(), {}
-
-    def decode(self, inputs: DecodeInputs[np.ndarray], placed: Placement, steps: int) -> Drawn:
-        input_ids = torch.tensor([[*self._unread, *inputs.tokens.tolist()]], device=self._device)
-        output = self._model(input_ids=input_ids, use_cache=True, **self._cache)
-        self._unread, self._cache = [], {name: cache for name, cache in output.items() if name in CACHE_NAMES}
-        if not self._cache:
-            raise NotImplementedError("This model returns no cache, so it needs actor_rollout_ref.rollout.name=vllm")
-        row, logits = as_tensors(inputs, self._device), output.logits[:, -1]
-        candidates = candidates_for(inputs.top_k, inputs.top_p)
-        drawn = sample(logits, row.uniforms[:, 0], row.temperature, row.top_k, row.top_p, candidates)
-        tokens, log_probs = (column.cpu().numpy()[:, None] for column in drawn)
-        return Drawn(tokens, log_probs, np.isin(tokens, inputs.stop_tokens))
-
-    def release(self) -> None:
-        self._cache = {}

@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
 from verl_lite.config.roles import PretrainedConfig, RolloutConfig
-from verl_lite.engine.attention import ATTENTION_NAME
-from verl_lite.engine.loading import empty_model, load_model_config
+from verl_lite.engine.attention import use_planned_attention, use_stock_attention
+from verl_lite.engine.loading import empty_language_model
 from verl_lite.engine.memory import GIB, free_and_total_bytes
 from verl_lite.engine.weights import Weights, state_of
 from verl_lite.rollout import cpu_linear
-from verl_lite.rollout.decoders import StockDecoder
 from verl_lite.rollout.interface import AccountedWeights, Completion, Request, generate
 from verl_lite.rollout.pooled_decoder import PooledDecoder
 from verl_lite.rollout.scheduler import Scheduler
+from verl_lite.rollout.stock_decoder import StockDecoder
 from verl_lite.rollout.trials import FastPaths, try_fast_paths
 
 log = logging.getLogger("verl_lite")
@@ -42,18 +41,21 @@ class HfRollout:
         """`packs` is false for a model that needs its own attention and cache."""
         self._config, self._device, self._context = config, device, context
         self._may_capture = fast_paths.capture is not None
-        self._model: Any = empty_model(AutoModelForCausalLM, load_model_config(source), source.trust_remote_code)
+        self._model: Any = empty_language_model(source)
         self._model.requires_grad_(False)
         self._free_weights()
         self._model.to(device)
         self._set_weights(weights, in_place=False)
-        self.decoder: PooledDecoder | StockDecoder = StockDecoder(self._model, device)
+        self.decoder: PooledDecoder | StockDecoder
+        (use_planned_attention if packs else use_stock_attention)(self._model)
         with torch.inference_mode():
+            self._rows = config.max_num_seqs
             if packs:
-                self._model.set_attn_implementation(ATTENTION_NAME)
-                self.decoder = PooledDecoder(self._model, device, self._model.dtype, config.max_num_seqs, context)
-            rows = config.max_num_seqs if packs else 1
-            self._scheduler = Scheduler(self.decoder, rows, context, config.max_num_batched_tokens)
+                self.decoder = PooledDecoder(self._model, device, self._model.dtype, self._rows, context)
+            else:
+                self.decoder = StockDecoder(self._model, context, config.max_num_batched_tokens)
+                self._rows = max(1, min(self._rows, self._cache_bytes() // self.decoder.abilities.row_bytes))
+            self._scheduler = Scheduler(self.decoder, self._rows, context, config.max_num_batched_tokens)
             self._scheduler.resume(self._capacity(), version)
             if isinstance(self.decoder, PooledDecoder):
                 try_fast_paths(self.decoder, fast_paths, context, lambda requests: generate(self, requests))
@@ -67,7 +69,10 @@ class HfRollout:
     def fast_paths(self) -> list[str]:
         """The names of those that are in use."""
         if not isinstance(decoder := self.decoder, PooledDecoder):
-            return []
+            batches = "padded batches" if decoder.abilities.pads else "batches of equal lengths"
+            return [
+                f"{batches} of up to {self._rows} responses" if decoder.abilities.batches else "one response at a time"
+            ]
         paths = {
             "Triton attention": decoder.triton,
             "compiled layers": decoder.layers.compiled,
@@ -127,17 +132,20 @@ class HfRollout:
     def _capacity(self) -> int:
         """The most slots that the pool may grow to."""
         if not isinstance(self.decoder, PooledDecoder):
-            return self._context
-        if self._config.kv_cache_gb or self._device.type == "cpu":
-            return int((self._config.kv_cache_gb or DEFAULT_CPU_CACHE_GIB) * GIB) // self.decoder.pool.slot_bytes
-        weights = sum(parameter.nbytes for parameter in self._model.parameters())
-        size = cache_bytes(self._config, self._model.config, weights, *free_and_total_bytes(self._device))
-        if (slots := size // self.decoder.pool.slot_bytes) < 2 * self._context:
+            return self._rows * self._context
+        slots = self._cache_bytes() // self.decoder.pool.slot_bytes
+        if slots < 2 * self._context and self._device.type == "cuda" and not self._config.kv_cache_gb:
             log.warning(
                 "The rollout has no room for a KV cache beside its weights, so it may decode one response at a time. "
                 "Raise actor_rollout_ref.rollout.gpu_memory_utilization, offload the actor, or set kv_cache_gb."
             )
         return slots
+
+    def _cache_bytes(self) -> int:
+        if self._config.kv_cache_gb or self._device.type == "cpu":
+            return int((self._config.kv_cache_gb or DEFAULT_CPU_CACHE_GIB) * GIB)
+        weights, config = sum(one.nbytes for one in self._model.parameters()), self._model.config.get_text_config()
+        return cache_bytes(self._config, config, weights, *free_and_total_bytes(self._device))
 
 
 def cache_bytes(config: RolloutConfig, model_config: Any, weights: int, free: int, total: int) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verl_lite.engine.attention import planned_inputs
 from verl_lite.engine.segments import to_device
 from verl_lite.engine.varlen import AttentionOptions
 from verl_lite.rollout.decoders import Placement
@@ -33,7 +34,7 @@ class KVPool:
     def __init__(self, model: Any, device: torch.device, seats: int, context: int) -> None:
         self.table = torch.zeros(seats, context, dtype=torch.int32, device=device)
         self._size, survey, token = 0, _Survey(), torch.zeros(1, 1, dtype=torch.int64, device=device)
-        model.base_model(input_ids=token, position_ids=token, attention_plan=survey, use_cache=False)
+        model(**planned_inputs(token, token, survey))
         self.layers = survey.layers
         self.slot_bytes = sum(layer.slot_bytes for layer in self.layers)
 
@@ -60,6 +61,7 @@ class _Survey:
 
     def __init__(self) -> None:
         self.layers: list[LayerCache] = []
+        self.dynamic_tensors: list[Tensor] | None = None
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         module.layer_cache = LayerCache(key, value)

@@ -12,6 +12,7 @@ from torch.nn.functional import embedding_bag
 from verl_lite.engine.attention import AttentionPlan
 from verl_lite.engine.fast_path import relative_gap
 from verl_lite.engine.segments import Sequences, to_device
+from verl_lite.engine.traits import AttentionTraits
 from verl_lite.engine.varlen import AttentionOptions, VarlenKernel, soft_cap
 from verl_lite.rollout.decoders import Prefill
 from verl_lite.rollout.kv_pool import LayerCache
@@ -43,17 +44,18 @@ class TritonAttention:
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         new = (query.contiguous(), key.contiguous(), value.contiguous())
         places = (module.layer_cache.addresses, self._table, self._seats, self._lengths)
-        return _paged_attention(*new, *places, options.scale, options.window, options.softcap)
+        settings = (options.scale, options.window, options.softcap, options.chunked, options.sinks)
+        return _paged_attention(*new, *places, *settings)
 
 
 @torch.library.custom_op("verl_lite::paged_attention", mutates_args=())
 def _paged_attention(
     query: Tensor, key: Tensor, value: Tensor, addresses: Tensor, table: Tensor, seats: Tensor, lengths: Tensor,
-    scale: float, window: int | None, softcap: float | None,
+    scale: float, window: int | None, softcap: float | None, chunked: bool, sinks: Tensor | None,
 ) -> Tensor:  # fmt: skip
     from verl_lite.triton_kernels.paged_attention import attend
 
-    return attend(query, key, value, addresses, table, seats, lengths, scale, window, softcap)
+    return attend(query, key, value, addresses, table, seats, lengths, scale, window, softcap, chunked, sinks)
 
 
 _paged_attention.register_fake(lambda query, *_: torch.empty_like(query))
@@ -76,9 +78,10 @@ class TorchAttention:
         in_prompt, in_own = (torch.arange(span, device=table.device) for span in self._spans)
         last, own = lengths[:, None] - 1, shared[:, None] + in_own
         positions = torch.cat([torch.where(in_prompt < shared[:, None], in_prompt, last + 1), own], 1)
+        self._last = last
         self._distance = last - positions  # It is negative for padding, which reads the row's newest slot.
         self._slots = table[seats[:, None], torch.minimum(positions, last)].long()
-        self._masks: dict[int | None, Tensor] = {}
+        self._masks: dict[tuple[int | None, bool], Tensor] = {}
         self._indices: dict[int, tuple[Tensor, ...]] = {}
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
@@ -98,19 +101,21 @@ class TorchAttention:
         scores = torch.cat(
             [by_prompt(query, gather(cache.keys, of_prompts).mT), query @ gather(cache.keys, of_rows).mT], -1
         )
-        scores = soft_cap(scores.float(), options.softcap).unflatten(0, (-1, kv_heads)).add_(self._mask(options.window))
-        on_prompt, on_own = scores.flatten(0, 1).softmax(-1).to(query.dtype).split(self._spans, -1)
+        scores = soft_cap(scores.float(), options.softcap).unflatten(0, (-1, kv_heads)).add_(self._mask(options))
+        weights = scores.softmax(-1)
+        if options.sinks is not None:
+            weights *= (scores.logsumexp(-1) - options.sinks.view(kv_heads, -1)).sigmoid()[..., None]
+        on_prompt, on_own = weights.flatten(0, 1).to(query.dtype).split(self._spans, -1)
         # A weighted bag of the pool's rows reads them in place.
         bags = of_rows.repeat_interleave(query.shape[1], 0)
         own = embedding_bag(bags, cache.values.flatten(0, 1), mode="sum", per_sample_weights=on_own.reshape(bags.shape))
         return (by_prompt(on_prompt, gather(cache.values, of_prompts)).flatten(0, 1) + own).unflatten(0, (len(key), -1))
 
-    def _mask(self, window: int | None) -> Tensor:
+    def _mask(self, options: AttentionOptions) -> Tensor:
         """It is added to the scores, which is ten times as fast on a CPU as filling them in."""
-        if window not in self._masks:
-            hidden = (self._distance < 0) | (self._distance >= (window or torch.inf))
-            self._masks[window] = torch.where(hidden, -torch.inf, 0.0)[:, None, None]
-        return self._masks[window]
+        if (kind := (options.window, options.chunked)) not in self._masks:
+            self._masks[kind] = torch.where(options.hides(self._last, self._distance), -torch.inf, 0.0)[:, None, None]
+        return self._masks[kind]
 
     def _indices_for(self, kv_heads: int) -> tuple[Tensor, ...]:
         """Into the pool for the prompts and for the rows' own tokens; from rows to their prompts' stacks, and back."""
@@ -127,7 +132,7 @@ class TorchAttention:
         return self._indices[kv_heads]
 
 
-def gap_of_triton(like: LayerCache, heads: int, softcap: float | None) -> float:
+def gap_of_triton(like: LayerCache, heads: int, traits: AttentionTraits) -> float:
     """The largest relative error of the kernel's results and of what it writes, with and without a window."""
     generator, device, (_, kv_heads, size) = torch.Generator().manual_seed(0), like.keys.device, like.keys.shape
     table = torch.randperm(300, generator=generator).view(3, 100).to(device, torch.int32)
@@ -135,13 +140,14 @@ def gap_of_triton(like: LayerCache, heads: int, softcap: float | None) -> float:
     shapes = [(2, heads), (2, kv_heads), (2, kv_heads), (300, kv_heads), (300, kv_heads)]
     query, key, value, *content = (torch.randn(*shape, size, generator=generator).to(like.keys) for shape in shapes)
 
-    def results(kernel: DecodeAttention, window: int | None) -> list[Tensor]:
+    def results(kernel: DecodeAttention, options: AttentionOptions) -> list[Tensor]:
         cache = LayerCache(key, value)
         cache.keys, cache.values = content
         cache.resize(300)
         module: Any = SimpleNamespace(layer_cache=cache)
-        output = kernel(table, *rows).attend(module, query, key, value, AttentionOptions(size**-0.5, window, softcap))
+        output = kernel(table, *rows).attend(module, query, key, value, options)
         return [*output, cache.keys - content[0], cache.values - content[1]]
 
-    pairs = (zip(results(TritonAttention, w), results(TorchAttention, w), strict=True) for w in (None, 5))
+    kinds = traits.trial_options(heads, device, query.dtype)
+    pairs = (zip(results(TritonAttention, one), results(TorchAttention, one), strict=True) for one in kinds)
     return torch.tensor([relative_gap([ours], [expected]) for pair in pairs for ours, expected in pair]).max().item()

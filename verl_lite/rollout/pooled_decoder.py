@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from verl_lite.engine.attention import planned_inputs
 from verl_lite.engine.compiler import compile_whole, mark_dynamic
 from verl_lite.engine.fast_path import FastPath
 from verl_lite.engine.kernels import NO_TRITON, choose_varlen_kernel
 from verl_lite.engine.layers import LayerRunner
-from verl_lite.engine.loading import head_size
+from verl_lite.engine.multimodal import backbone_of
 from verl_lite.engine.segments import to_device
+from verl_lite.engine.traits import AttentionTraits
 from verl_lite.progress import compiling
 from verl_lite.rollout.decoders import DecodeInputs, Drawn, Placement, Prefill, as_tensors
 from verl_lite.rollout.graphs import Capture, Step, padded_rows
@@ -49,8 +51,8 @@ class PooledDecoder:
         self.compiled_sampling = FastPath("torch.compile of sampling", False, EAGER)
         self.graphs = FastPath("Capturing the decode step as a CUDA graph", False, EAGER)
         self.capture: Capture | None = None
-        self.softcap = getattr(model.config, "attn_logit_softcapping", None)
-        self.prefill_kernel = choose_varlen_kernel(device, dtype, head_size(model.config), self.softcap)
+        self.traits, self._backbone = AttentionTraits.of(model), backbone_of(model)
+        self.prefill_kernel = choose_varlen_kernel(device, dtype, self.traits)
         self._compiled_sample: Any = None
         self._captured: dict[tuple[int, ...], tuple[DecodeState, Step]] = {}
 
@@ -72,12 +74,9 @@ class PooledDecoder:
         if new := [row for row in rows if row.cached < len(row.tokens)]:
             tokens = np.concatenate([row.tokens[row.cached :] for row in new])
             positions = np.concatenate([np.arange(row.cached, len(row.tokens)) for row in new])
-            self.model.base_model(
-                input_ids=to_device(tokens, self.device)[None],
-                position_ids=to_device(positions, self.device)[None],
-                attention_plan=PrefillAttention(new, self.prefill_kernel, self.device),
-                use_cache=False,
-            )
+            input_ids, position_ids = (to_device(column, self.device)[None] for column in (tokens, positions))
+            plan = PrefillAttention(new, self.prefill_kernel, self.device)
+            self._backbone(**planned_inputs(input_ids, position_ids, plan))
 
     def decode(self, inputs: DecodeInputs[np.ndarray], placed: Placement, steps: int) -> Drawn:
         self.pool.place(placed)
@@ -128,8 +127,7 @@ class PooledDecoder:
         rows, running = state.rows, state.rows.remaining > 0
         attention: DecodeAttention = TritonAttention if self.triton.enabled else TorchAttention
         plan = attention(self.pool.table, rows.seats, (rows.positions + 1) * running, rows.shared)
-        inputs = {"input_ids": rows.tokens[None], "position_ids": rows.positions[None], "attention_plan": plan}
-        logits = self.model(**inputs, use_cache=False).logits[0]
+        logits = self.model(**planned_inputs(rows.tokens[None], rows.positions[None], plan)).logits[0]
         uniforms = rows.uniforms.index_select(1, state.step).view(-1)
         tokens, log_probs = self.sample(
             logits, uniforms, rows.temperature, rows.top_k, rows.top_p, candidates=state.candidates

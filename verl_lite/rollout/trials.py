@@ -32,9 +32,9 @@ class FastPaths:
 def try_fast_paths(
     decoder: PooledDecoder, wanted: FastPaths, context: int, generate: Callable[[list[Request]], list[Completion]]
 ) -> None:
-    config, rows = decoder.model.config, TRIAL_ROWS[decoder.device.type]
+    config, rows = decoder.model.config.get_text_config(), TRIAL_ROWS[decoder.device.type]
     decoder.triton.enabled = wanted.triton
-    trial = (decoder.pool.layers[0], config.num_attention_heads, decoder.softcap)
+    trial = (decoder.pool.layers[0], config.num_attention_heads, decoder.traits)
     if not decoder.triton.check(lambda: pool_attention.gap_of_triton(*trial), LARGEST_GAP):
         return
     prompts = np.random.default_rng(0).integers(config.vocab_size, size=(rows, min(3, context - 1)))
@@ -57,7 +57,8 @@ def try_fast_paths(
 def _gap_of_sampling(decoder: PooledDecoder, rows: int) -> float:
     """The share of rows with another token or log-prob."""
     generator, device = torch.Generator().manual_seed(0), decoder.device
-    logits = 5 * torch.randn(rows, decoder.model.config.vocab_size, generator=generator).to(device, decoder.dtype)
+    vocabulary = decoder.model.config.get_text_config().vocab_size
+    logits = 5 * torch.randn(rows, vocabulary, generator=generator).to(device, decoder.dtype)
     uniforms, ones = torch.rand(rows, dtype=torch.float64, generator=generator), torch.ones(rows)
     settings = (uniforms, ones * (torch.arange(rows) % 2) * 0.8, torch.zeros(rows, dtype=torch.int64), ones)
     uniforms, temperature, top_k, top_p = (column.to(device) for column in settings)

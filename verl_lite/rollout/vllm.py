@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
 from verl_lite.config.roles import PretrainedConfig, RolloutConfig
 from verl_lite.engine import memory
-from verl_lite.engine.loading import empty_model, load_model_config
+from verl_lite.engine.loading import empty_language_model, quantization_of
+from verl_lite.engine.multimodal import is_multimodal
 from verl_lite.engine.weights import Weights, state_of, under_checkpoint_names
 from verl_lite.progress import report_progress
 from verl_lite.rollout import vllm_setup
@@ -22,7 +22,7 @@ class VllmRollout:
         self, source: PretrainedConfig, config: RolloutConfig, device: torch.device, dtype: torch.dtype, context: int
     ) -> None:
         with torch.device("meta"):
-            self._model = empty_model(AutoModelForCausalLM, load_model_config(source), source.trust_remote_code)
+            self._model = empty_language_model(source)
         self._on_cpu = device.type == "cpu"
         self._repacks_head = self._on_cpu and getattr(self._model.config, "tie_word_embeddings", False)
         self._asleep = self._has_weights = False
@@ -31,6 +31,10 @@ class VllmRollout:
         self._waiting: list[Pending] = []
         self._submitted: dict[int, str] = {}  # From a request's id to vLLM's name for it.
         arguments = vllm_setup.engine_arguments(source, config, device, dtype, self._context)
+        if is_multimodal(self._model.config):
+            arguments["language_model_only"] = True
+        if quantization_of(source):  # It gets the trainer's dequantized weights.
+            arguments["hf_overrides"] = {"quantization_config": None} | arguments["hf_overrides"]
         self._can_sleep = arguments["enable_sleep_mode"]
         if device.type == "cuda":
             torch.cuda.empty_cache()

@@ -4,13 +4,18 @@ from pathlib import Path
 
 from verl_lite.config.roles import PretrainedConfig
 from verl_lite.engine.export import ADAPTER_CONFIG, DESCRIPTION, export_model
-from verl_lite.engine.loading import silence_transformers
+from verl_lite.engine.loading import DTYPES, silence_transformers
 from verl_lite.errors import CheckpointError
 from verl_lite.run.manifest import Manifest, newest_whole
 
 
 def export_checkpoint(
-    path: Path, out: Path, adapter_only: bool = False, base_model: str | None = None, trust_remote_code: bool = False
+    path: Path,
+    out: Path,
+    adapter_only: bool = False,
+    base_model: str | None = None,
+    trust_remote_code: bool = False,
+    precision: str = "fp32",
 ) -> Path:
     """`path` is a checkpoint, its actor folder, or a run folder. Returns the checkpoint that was used."""
     if path.name == "actor":
@@ -26,7 +31,7 @@ def export_checkpoint(
     silence_transformers()
     base = PretrainedConfig(path=base_model or manifest.base_model, trust_remote_code=trust_remote_code)
     try:
-        export_model(checkpoint / "actor", out, base, merge_adapter=not adapter_only)
+        export_model(checkpoint / "actor", out, base, merge_adapter=not adapter_only, dtype=DTYPES[precision])
     except (OSError, ValueError, ImportError) as error:
         raise CheckpointError(f"{checkpoint} cannot be exported: {error}") from error
     return checkpoint

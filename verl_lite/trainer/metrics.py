@@ -9,7 +9,7 @@ from verl_lite.config.schema import Config
 from verl_lite.preflight.context import RunContext
 
 # These come from the workers already weighted. The other statistics are means over the tokens that were trained on.
-LOSSES = ("pg_loss", "kl_loss", "vf_loss", "distillation/loss")
+LOSSES = ("pg_loss", "kl_loss", "vf_loss", "router_aux_loss", "distillation/loss")
 LARGEST_METRIC = float(np.finfo(np.float32).max)  # Loggers store fp32, and a mean of larger values could overflow.
 
 
@@ -18,7 +18,8 @@ def update_metrics(result: Batch, mini: Batch) -> dict[str, float]:
     tokens = max(int(mini["tokens"].sum()), 1)
     means = {name: total if name in LOSSES else total / tokens for name, total in sums.items()}
     unclipped = {"pg_clipfrac": 0.0, "pg_clipfrac_lower": 0.0} if "pg_loss" in sums else {}
-    return unclipped | means | {"grad_norm": result.meta["grad_norm"]}
+    loads = {name: value for name, value in result.meta.items() if name.startswith("expert_load/")}
+    return unclipped | means | loads | {"grad_norm": result.meta["grad_norm"]}
 
 
 def policy_metrics(outputs: Batch, batch: Batch) -> dict[str, float]:

@@ -141,8 +141,8 @@ class Updater:
 
     def _with_a_gradient(self, mini: Batch, settings: ActorConfig) -> Batch:
         """A built-in loss is zero where the advantage is. One row always stays, so that the optimizer still steps."""
-        has_other_terms = settings.use_kl_loss or settings.entropy_coeff or self._config.distillation.enabled
-        if has_other_terms or self._chooses_tokens or not self._loss_is_ours:
+        has_other_terms = settings.use_kl_loss or settings.entropy_coeff or settings.router_aux_loss_coef
+        if has_other_terms or self._config.distillation.enabled or self._chooses_tokens or not self._loss_is_ours:
             return mini
         return mini.take([row for row, advantages in enumerate(mini["advantages"]) if advantages.any()] or [0])
 

@@ -37,8 +37,10 @@ def _my_block(tiles: tl.tensor, tile_length: tl.tensor, BLOCK: tl.constexpr) -> 
 
 
 @triton.jit
-def _mask(scores: tl.tensor, distance: tl.tensor, window: tl.tensor) -> tl.tensor:
-    return tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+def _mask(scores: tl.tensor, query: tl.tensor, key: tl.tensor, window: tl.tensor, CHUNKED: tl.constexpr) -> tl.tensor:
+    """`query` and `key` are positions. A chunk lies within the window of its length, so the loops serve both."""
+    oldest = query - query % window if CHUNKED else query - window + 1
+    return tl.where((key <= query) & (key >= oldest), scores, -float("inf"))
 
 
 @triton.jit
@@ -56,7 +58,7 @@ def _grad_scores(
 def _forward(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, outputs: tl.tensor, log_sums: tl.tensor, tiles: tl.tensor,
     scale: tl.tensor, window: tl.tensor, heads: tl.tensor, group: tl.tensor, tile_length: tl.tensor,
-    SOFTCAP: tl.constexpr, SIZE: tl.constexpr, PAD: tl.constexpr, BLOCK: tl.constexpr,
+    SOFTCAP: tl.constexpr, CHUNKED: tl.constexpr, SIZE: tl.constexpr, PAD: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     first, start, stop, prefix_start, prefix_length, _ = _my_block(tiles, tile_length, BLOCK)
     if first >= stop:
@@ -70,7 +72,7 @@ def _forward(
         position = at + tl.arange(0, BLOCK)
         rows = (position + tl.where(position < prefix_length, prefix_start, shift)) * (heads // group) + head // group
         scores = scaled_scores(query, load_rows(keys, rows, position < end, SIZE, PAD), scale, SOFTCAP)
-        scores = _mask(scores, (token - shift)[:, None] - position[None, :], window)
+        scores = _mask(scores, (token - shift)[:, None], position[None, :], window, CHUNKED)
         peak, total, output = add_block(scores, load_rows(values, rows, position < end, SIZE, PAD), peak, total, output)
     total = tl.where(token < stop, total, 1.0)
     store_rows(outputs, token * heads + head, token < stop, output / total[:, None], SIZE)
@@ -82,7 +84,7 @@ def _backward_queries(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, outputs: tl.tensor, log_sums: tl.tensor,
     grad_outputs: tl.tensor, means: tl.tensor, grad_queries: tl.tensor, tiles: tl.tensor,
     scale: tl.tensor, window: tl.tensor, heads: tl.tensor, group: tl.tensor, tile_length: tl.tensor,
-    SOFTCAP: tl.constexpr, SIZE: tl.constexpr, PAD: tl.constexpr, BLOCK: tl.constexpr,
+    SOFTCAP: tl.constexpr, CHUNKED: tl.constexpr, SIZE: tl.constexpr, PAD: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """It also writes `means`, each query's weighted mean of the weights' gradient, for `_backward_keys`."""
     first, start, stop, prefix_start, prefix_length, _ = _my_block(tiles, tile_length, BLOCK)
@@ -103,7 +105,7 @@ def _backward_queries(
             load_rows(values, rows, position < end, SIZE, PAD),
         )
         scores = scaled_scores(query, key, scale, SOFTCAP)
-        weights = tl.exp(_mask(scores, (token - shift)[:, None] - position[None, :], window) - log_sum[:, None])
+        weights = tl.exp(_mask(scores, (token - shift)[:, None], position[None, :], window, CHUNKED) - log_sum[:, None])
         centred = tl.dot(grad_output, tl.trans(value), input_precision="ieee") - mean[:, None]
         grad_scores = _grad_scores(scores, weights, centred, scale, SOFTCAP)
         grad_query = tl.dot(grad_scores.to(key.dtype), key, grad_query, input_precision="ieee")
@@ -115,7 +117,7 @@ def _backward_keys(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, log_sums: tl.tensor, grad_outputs: tl.tensor,
     means: tl.tensor, grad_keys: tl.tensor, grad_values: tl.tensor, positions: tl.tensor, tiles: tl.tensor,
     scale: tl.tensor, window: tl.tensor, heads: tl.tensor, group: tl.tensor, tile_length: tl.tensor,
-    SOFTCAP: tl.constexpr, SIZE: tl.constexpr, PAD: tl.constexpr, BLOCK: tl.constexpr,
+    SOFTCAP: tl.constexpr, CHUNKED: tl.constexpr, SIZE: tl.constexpr, PAD: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each query head writes its own share. A prompt's few blocks would otherwise keep the whole device waiting."""
     first, start, stop, _, prefix_length, seen_until = _my_block(tiles, tile_length, BLOCK)
@@ -131,9 +133,10 @@ def _backward_keys(
         theirs, reads = reader * heads + head, reader < end
         query = load_rows(queries, theirs, reads, SIZE, PAD)
         grad_output = load_rows(grad_outputs, theirs, reads, SIZE, PAD)
-        distance = tl.load(positions + reader, reads, -1)[None, :] - (token - start + prefix_length)[:, None]
+        position = tl.load(positions + reader, reads, -1)[None, :]
         scores = scaled_scores(key, query, scale, SOFTCAP)
-        weights = tl.exp(_mask(scores, distance, window) - tl.load(log_sums + theirs, reads, 0.0)[None, :])
+        masked = _mask(scores, position, (token - start + prefix_length)[:, None], window, CHUNKED)
+        weights = tl.exp(masked - tl.load(log_sums + theirs, reads, 0.0)[None, :])
         grad_value = tl.dot(weights.to(value.dtype), grad_output, grad_value, input_precision="ieee")
         centred = tl.dot(value, tl.trans(grad_output), input_precision="ieee")
         centred -= tl.load(means + theirs, reads, 0.0)[None, :]
@@ -145,22 +148,22 @@ def _backward_keys(
 
 def forward(
     query: Tensor, key: Tensor, value: Tensor, tiles: Tensor, tile_length: int,
-    scale: float, window: int | None, softcap: float | None,
+    scale: float, window: int | None, softcap: float | None, chunked: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output, and the log-sum-exp of each query's scores."""
     output, log_sum = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
-    grid, settings = _launch(query, key, tiles, tile_length, scale, window, softcap)
+    grid, settings = _launch(query, key, tiles, tile_length, scale, window, softcap, chunked)
     _forward[grid](query, key, value, output, log_sum, **settings)
     return output, log_sum
 
 
 def backward(
     grad_output: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_sum: Tensor, positions: Tensor,
-    tiles: Tensor, tile_length: int, scale: float, window: int | None, softcap: float | None,
+    tiles: Tensor, tile_length: int, scale: float, window: int | None, softcap: float | None, chunked: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     grad_query, grad_key, grad_value = (torch.empty_like(query) for _ in range(3))
     means = torch.empty_like(log_sum)
-    grid, settings = _launch(query, key, tiles, tile_length, scale, window, softcap)
+    grid, settings = _launch(query, key, tiles, tile_length, scale, window, softcap, chunked)
     _backward_queries[grid](query, key, value, output, log_sum, grad_output, means, grad_query, **settings)
     _backward_keys[grid](query, key, value, log_sum, grad_output, means, grad_key, grad_value, positions, **settings)
     grad_key, grad_value = (shares.unflatten(1, (key.shape[1], -1)).sum(2) for shares in (grad_key, grad_value))
@@ -168,10 +171,11 @@ def backward(
 
 
 def _launch(
-    query: Tensor, key: Tensor, tiles: Tensor, tile_length: int, scale: float, window: int | None, softcap: float | None
-) -> tuple[tuple[int, int], dict[str, Any]]:
+    query: Tensor, key: Tensor, tiles: Tensor, tile_length: int,
+    scale: float, window: int | None, softcap: float | None, chunked: bool,
+) -> tuple[tuple[int, int], dict[str, Any]]:  # fmt: skip
     (_, heads, size), block = query.shape, block_length(query)
     settings = {"tiles": tiles, "tile_length": tile_length, "heads": heads, "group": heads // key.shape[1]}
-    options = {"scale": scale, "window": window or NO_WINDOW, "SOFTCAP": softcap or 0.0}
+    options = {"scale": scale, "window": window or NO_WINDOW, "SOFTCAP": softcap or 0.0, "CHUNKED": chunked}
     shape = {"SIZE": size, "PAD": padded(size), "BLOCK": block, "num_warps": 4, "num_stages": 2}
     return (len(tiles) // 6 * (tile_length // block), heads), settings | options | shape

@@ -31,7 +31,7 @@ def _attend(
     seats: tl.tensor, lengths: tl.tensor, outputs: tl.tensor, log_sums: tl.tensor,
     scale: tl.tensor, window: tl.tensor, table_width: tl.tensor,
     SOFTCAP: tl.constexpr, GROUP: tl.constexpr, GROUP_PAD: tl.constexpr, SIZE: tl.constexpr, PAD: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, CHUNKED: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one row, one KV head with its query heads, and one split of the row's tokens."""
     row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -40,7 +40,7 @@ def _attend(
     keys = tl.multiple_of(tl.load(addresses).to(queries.dtype), 16)
     values = tl.multiple_of(tl.load(addresses + 1).to(queries.dtype), 16)
     slots, length = table + tl.load(seats + row) * table_width, tl.load(lengths + row).to(tl.int32)
-    oldest = tl.maximum(length - window, 0)
+    oldest = tl.maximum(length - 1, 0) // window * window if CHUNKED else tl.maximum(length - window, 0)
     share = tl.cdiv(tl.cdiv(length - oldest, splits), BLOCK) * BLOCK
     start = oldest + split * share
     stop = tl.minimum(start + share, length)
@@ -87,7 +87,7 @@ def _merge(
 
 def attend(
     query: Tensor, key: Tensor, value: Tensor, addresses: Tensor, table: Tensor, seats: Tensor, lengths: Tensor,
-    scale: float, window: int | None, softcap: float | None,
+    scale: float, window: int | None, softcap: float | None, chunked: bool, sinks: Tensor | None,
 ) -> Tensor:  # fmt: skip
     """Tensors are contiguous [rows, heads, head size]. A row of length 0 writes nothing, and gets zeros."""
     (rows, heads, size), kv_heads = query.shape, key.shape[1]
@@ -97,9 +97,9 @@ def attend(
     group, shape = heads // kv_heads, {"SIZE": size, "PAD": padded(size)}
     _attend[rows, kv_heads, splits](
         query, key, value, addresses, table, seats, lengths, parts, log_sums, scale, window or NO_WINDOW,
-        table.shape[1], softcap or 0.0, group, padded(group), BLOCK=block_length(query), **shape,
+        table.shape[1], softcap or 0.0, group, padded(group), BLOCK=block_length(query), CHUNKED=chunked, **shape,
         num_warps=4, num_stages=3,
     )  # fmt: skip
     if splits > 1:
         _merge[rows * heads,](parts, log_sums, output, splits, MOST=MOST_SPLITS, **shape)
-    return output
+    return output if sinks is None else output.mul_((log_sums.logsumexp(-1) - sinks).sigmoid()[..., None])

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save
 from torch import Tensor
@@ -18,9 +19,11 @@ from verl_lite.config.roles import ActorConfig
 from verl_lite.config.schema import Config
 from verl_lite.controller import Dispatch, register
 from verl_lite.engine.engine import Tensors
-from verl_lite.engine.export import BUFFERS, DESCRIPTION, export_model
+from verl_lite.engine.experts import load_metrics
+from verl_lite.engine.export import BUFFERS, DESCRIPTION, copy_processor, export_model
 from verl_lite.engine.flops import FlopCounter, peak_flops
 from verl_lite.engine.heads import PolicyHead
+from verl_lite.engine.multimodal import is_multimodal
 from verl_lite.engine.sharding import mean_over_ranks
 from verl_lite.engine.weights import persistent_buffers
 from verl_lite.registry import needs_of
@@ -73,12 +76,16 @@ class Actor(TrainedRole):
     @phase
     def update(self, batch: Batch, lr: float, options: UpdateOptions) -> Batch:
         entropy = "gradient" if self._entropy_has_a_gradient else "value" if options.returns_log_probs else "none"
-        plan, loss = self.passes["actor"], partial(self._loss, options)
-        result = self.engine.train_step(
-            batch, plan, loss, lr, options.returns_log_probs, temperature=self._temperature, entropy=entropy
-        )
+        plan, loss, routers = self.passes["actor"], partial(self._loss, options), self.engine.head.routers
+        head_options: dict[str, Any] = {"temperature": self._temperature, "entropy": entropy}
+        if routers and self._settings.router_aux_loss_coef:
+            # A pass of its own counts the loads over the whole mini-batch, however that is split.
+            self.engine.forward(batch, plan)
+            head_options["expert_loads"] = routers.take_loads()
+        result = self.engine.train_step(batch, plan, loss, lr, options.returns_log_probs, **head_options)
         at_peak = self._flops.of_update(batch) / plan.sequence_parallel / self._peak_flops
-        return Batch(result.columns, result.meta | {"seconds_at_peak": mean_over_ranks(at_peak)})
+        found = {"seconds_at_peak": mean_over_ranks(at_peak)} | (load_metrics(routers.take_loads()) if routers else {})
+        return Batch(result.columns, result.meta | found)
 
     @register(Dispatch.RANK_ZERO, slow=True)
     def save_description(self, folder: Path) -> dict[Path, str]:
@@ -89,6 +96,8 @@ class Actor(TrainedRole):
         model, description = self.engine.head.model, folder / DESCRIPTION
         model.config.save_pretrained(description)
         model.generation_config.to_json_file(description / "generation_config.json")
+        if is_multimodal(model.config):
+            copy_processor(self.config.actor_rollout_ref.model, description)
         if buffers := persistent_buffers(model):
             (folder / BUFFERS).write_bytes(save({name: buffer.cpu().contiguous() for name, buffer in buffers.items()}))
         if self.engine.adapter:
@@ -120,4 +129,7 @@ class Actor(TrainedRole):
                 term = term * columns["importance_weights"]
             term = terms["distillation/loss"] = term * weight
             total = term if distillation.is_alone else total + loss.distillation_loss_coef * term
+        if "router_aux_loss" in outputs:
+            terms["router_aux_loss"] = outputs["router_aux_loss"] * weight
+            total = total + settings.router_aux_loss_coef * terms["router_aux_loss"]
         return (total * mask).sum(), row_sums(terms | {"ppo_kl": -inputs.log_ratio} | diagnostics, columns)

@@ -40,9 +40,7 @@ class Teachers(ModelRole):
         self._engines = {name: _frozen_policy(self, one, "teacher") for name, one in config.teacher_sources.items()}
         self.engine = max(self._engines.values(), key=lambda engine: bool(engine.why_not_packed))  # For `describe`.
         loss = config.distillation.distillation_loss
-        sizes = [
-            one.head.model.config.vocab_size for one in (WorkerDict.current()["actor"].engine, *self._engines.values())
-        ]
+        sizes = [one.head.config.vocab_size for one in (WorkerDict.current()["actor"].engine, *self._engines.values())]
         self._top = (loss.topk, min(sizes)) if loss.loss_mode == TOP_K else None
 
     @phase
@@ -65,9 +63,7 @@ def _frozen_policy(role: ModelRole, source: ModelConfig, pass_name: str) -> Engi
 def _readable(batch: Batch, engine: Engine) -> Batch:
     """Models pad their vocabularies differently, and the policy may have sampled a padding row that this one lacks."""
     responses = batch["response_ids"]
-    return batch.with_columns(
-        response_ids=responses.like(responses.values.clip(max=engine.head.model.config.vocab_size - 1))
-    )
+    return batch.with_columns(response_ids=responses.like(responses.values.clip(max=engine.head.config.vocab_size - 1)))
 
 
 class RewardModel(ModelRole):

@@ -14,10 +14,10 @@ from verl_lite.config.schema import Config
 from verl_lite.controller import Dispatch, register
 from verl_lite.engine import memory
 from verl_lite.engine.engine import Engine, EngineSpec
+from verl_lite.engine.loading import DTYPES
 from verl_lite.engine.sharding import largest_over_ranks
 
 Method = TypeVar("Method", bound=Callable[..., Batch])
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 def phase(method: Method) -> Method:
@@ -59,7 +59,7 @@ class ModelRole(Role):
         engine = self.engine
         used = {"fused log-probs": engine.head.fuses_logits, "compiled layers": engine.layers.compiled.enabled}
         paths = [f"{engine.head.kernel.__name__} attention", *(name for name, on in used.items() if on)]
-        return {"paths": paths, "why_not_packed": engine.why_not_packed}
+        return {"paths": paths, "layout": engine.head.layout, "why_not_packed": engine.why_not_packed}
 
 
 class TrainedRole(ModelRole):

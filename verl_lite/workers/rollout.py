@@ -66,8 +66,10 @@ class Rollout(Role):
     @register(Dispatch.RANK_ZERO)
     def describe(self) -> list[str]:
         engine = self._engine
-        if not (isinstance(engine, HfRollout) and isinstance(engine.decoder, PooledDecoder)):
+        if not isinstance(engine, HfRollout):
             return []
+        if not isinstance(engine.decoder, PooledDecoder):
+            return engine.fast_paths
         return [f"{engine.decoder.prefill_kernel.__name__} in prefill", *engine.fast_paths]
 
     @register()
@@ -77,7 +79,10 @@ class Rollout(Role):
     @register(slow=True)
     def sample_trial(self) -> Batch:
         """A few responses to fixed prompts, whose log-probs the trainer must agree with."""
-        context, vocabulary = self.config.max_sequence_length, load_model_config(self._model).vocab_size
+        context, vocabulary = (
+            self.config.max_sequence_length,
+            load_model_config(self._model).get_text_config().vocab_size,
+        )
         lengths = [max(1, min(length, context // 3)) for length in TRIAL_PROMPT_LENGTHS]
         prompts = [np.random.default_rng(row).integers(vocabulary, size=length) for row, length in enumerate(lengths)]
         sampling = Sampling(min(TRIAL_TOKENS, context - max(lengths)))
