@@ -28,7 +28,11 @@ PACKED = {
     "gpt2": {"num_key_value_heads": 4},
 }
 OWN_LOGITS = {"granite": {"logits_scaling": 3.0}}
-STOCK = {"lfm2": {"layer_types": ["conv", "full_attention"]}, "mamba": {}, "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4}}
+STOCK = {
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"tie_word_embeddings": False},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4},
+}
 
 
 def engine_for(folder, **spec):

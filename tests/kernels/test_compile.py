@@ -8,6 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from tests import plain
 from tests.engine.test_architectures import PACKED
 from tests.kernels.devices import CUDA, on_each_device
+from tests.models import families
 from tests.rollout.engines import assert_as_expected, groups, rollout_on
 from tests.tiny import save_model
 from verl_lite.batch import Batch, Ragged
@@ -30,6 +31,8 @@ FAMILIES = {
     "gemma": (PACKED["gemma"], 1),
     "gemma2": (PACKED["gemma2"] | TWO_KINDS, 2),
     "gemma3_text": (PACKED["gemma3_text"] | TWO_KINDS, 2),
+    "gpt_oss": (families.FAMILIES["gpt-oss"][1] | TWO_KINDS, 2),
+    "deepseek_v3": (families.FAMILIES["DeepSeek-V3"][1] | {"num_key_value_heads": 2}, 2),
 }
 
 

@@ -16,23 +16,39 @@ from verl_lite.rollout.kv_pool import LayerCache
 from verl_lite.rollout.pool_attention import TorchAttention, TritonAttention
 
 pytestmark = on_each_device
-# Head size, query heads, KV heads, window, soft cap, and whether it is in half precision.
+SINKS = {"sinks": True}
+# Head size, query heads, KV heads, the options of attention, and whether it is in half precision.
 SHAPES = [
-    (64, 7, 1, None, None, False),
-    (64, 4, 2, None, None, True),
-    (80, 2, 2, 1, None, False),
-    (96, 2, 1, 70, None, True),
-    (128, 4, 2, 13, 3.0, False),
-    (256, 2, 1, None, 50.0, True),
-    (256, 1, 1, 33, 2.0, False),
+    (64, 7, 1, {}, False),
+    (64, 4, 2, {}, True),
+    (80, 2, 2, {"window": 1}, False),
+    (96, 2, 1, {"window": 70}, True),
+    (128, 4, 2, {"window": 13, "softcap": 3.0}, False),
+    (256, 2, 1, {"softcap": 50.0}, True),
+    (256, 1, 1, {"window": 33, "softcap": 2.0}, False),
+    (64, 4, 2, {"window": 13} | SINKS, False),
+    (192, 2, 2, SINKS, True),
+    (128, 2, 1, {"window": 24, "chunked": True}, False),
 ]
-for_each_shape = pytest.mark.parametrize(("size", "heads", "kv_heads", "window", "softcap", "half"), SHAPES)
+for_each_shape = pytest.mark.parametrize(("size", "heads", "kv_heads", "traits", "half"), SHAPES)
+
+
+def options_with(traits, sinks):
+    return AttentionOptions(0.2, **traits | {"sinks": sinks if "sinks" in traits else None})
+
+
+def within_window(query_at, key_at, traits):
+    window = traits.get("window", 10**6)
+    return query_at // window == key_at // window if traits.get("chunked") else query_at - key_at < window
 
 
 def written_out(query, key, value, visible, options):
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     scores = soft_cap(torch.einsum("qhd,khd->hqk", query, key) * options.scale, options.softcap)
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)
+    weights, sunk = scores.masked_fill(~visible, -torch.inf).exp(), 0
+    if options.sinks is not None:
+        sunk = options.sinks.exp()[:, None, None]
+    return torch.einsum("hqk,khd->qhd", weights / (weights.sum(-1, keepdim=True) + sunk), value)
 
 
 def assert_close(ours, expected, half):
@@ -44,15 +60,17 @@ def assert_close(ours, expected, half):
 
 
 @for_each_shape
-def test_packed_attention_and_its_gradients(device, size, heads, kv_heads, window, softcap, half):
+def test_packed_attention_and_its_gradients(device, size, heads, kv_heads, traits, half):
     torch.manual_seed(0)
     layout, visible = lay_out([[67, 1, 131, 5], [1], [65], [1, 2, 3]])
-    segments, options = Segments(layout.query_lengths, device, layout.prefixes), AttentionOptions(0.2, window, softcap)
-    visible &= layout.positions[:, None] - layout.positions < (window or torch.inf)
+    segments = Segments(layout.query_lengths, device, layout.prefixes)
+    visible &= within_window(layout.positions[:, None], layout.positions, traits)
     dtype = half_precision(device) if half else torch.float32
     *inputs, upstream = (torch.randn(len(visible), n, size, dtype=dtype) for n in (heads, kv_heads, kv_heads, heads))
+    inputs += [3 + torch.randn(heads, dtype=dtype)] * ("sinks" in traits)
     exact, given = ([tensor.to(to, copy=True).requires_grad_() for tensor in inputs] for to in (torch.float64, device))
-    ours, expected = kernels.triton_flash(*given, segments, options), written_out(*exact, visible, options)
+    ours = kernels.triton_flash(*given[:3], segments, options_with(traits, given[-1]))
+    expected = written_out(*exact[:3], visible, options_with(traits, exact[-1]))
     assert_close(
         [ours, *torch.autograd.grad(ours, given, upstream.to(device))],
         [expected, *torch.autograd.grad(expected, exact, upstream.double())],
@@ -62,14 +80,16 @@ def test_packed_attention_and_its_gradients(device, size, heads, kv_heads, windo
 
 @for_each_shape
 @pytest.mark.parametrize(("kernel", "programs"), [(TritonAttention, 1), (TritonAttention, 40), (TorchAttention, 0)])
-def test_paged_attention(device, size, heads, kv_heads, window, softcap, half, kernel, programs, monkeypatch):
+def test_paged_attention(device, size, heads, kv_heads, traits, half, kernel, programs, monkeypatch):
     """The first two rows share a prompt. The pool holds NaN wherever no row has written."""
     monkeypatch.setattr("verl_lite.triton_kernels.paged_attention.ENOUGH_PROGRAMS", programs)
     torch.manual_seed(0)
     lengths, shared, seats = [131, 38, 1, 64, 65], [37, 37, 0, 5, 64], [3, 0, 5, 1, 2]
     if kernel is TritonAttention:
         lengths, shared, seats = [*lengths, 0], [*shared, 0], [*seats, 3]
-    dtype, options = half_precision(device) if half else torch.float32, AttentionOptions(0.2, window, softcap)
+    dtype = half_precision(device) if half else torch.float32
+    sinks = 3 + torch.randn(heads, dtype=dtype)
+    options = options_with(traits, sinks.to(device))
     table = torch.randperm(6 * 140).view(6, 140).int()
     table[0, :37] = table[3, :37]
     query, *new = (torch.randn(len(seats), count, size, dtype=dtype) for count in (heads, kv_heads, kv_heads))
@@ -86,8 +106,11 @@ def test_paged_attention(device, size, heads, kv_heads, window, softcap, half, k
     expected = torch.zeros_like(query, dtype=torch.float64)
     for row, (seat, length) in enumerate(zip(seats[:5], lengths, strict=False)):
         pool[0, table[seat, length - 1]], pool[1, table[seat, length - 1]] = new[0][row], new[1][row]
-        key, value = pool[:, table[seat, max(0, length - (window or length)) : length]].double()
-        expected[row] = written_out(query[row, None].double(), key, value, torch.tensor(True), options)[0]
+        key, value = pool[:, table[seat, :length]].double()
+        visible = within_window(length - 1, torch.arange(length), traits)
+        expected[row] = written_out(
+            query[row, None].double(), key, value, visible, options_with(traits, sinks.double())
+        )[0]
     assert_close(ours, expected, half)
     torch.testing.assert_close(torch.stack([cache.keys, cache.values]).cpu(), pool, rtol=0, atol=0, equal_nan=True)
 

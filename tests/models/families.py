@@ -85,7 +85,9 @@ def quantize(folder, plain_folder, method):
             parts, exact[name] = _in_mxfp4(weight)
         stored |= {name + suffix: part.contiguous() for suffix, part in parts.items()}
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
-    save_file({name: one.contiguous() for name, one in exact.items()}, plain_folder / "model.safetensors", {"format": "pt"})
+    save_file(
+        {name: one.contiguous() for name, one in exact.items()}, plain_folder / "model.safetensors", {"format": "pt"}
+    )
     blocks = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [32, 32]} if method == "fp8" else {}
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": method} | blocks}))

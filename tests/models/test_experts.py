@@ -20,7 +20,9 @@ def plain_routing(model, lines):
     """The routers' probabilities [layer, response token, expert], and the loads [layer, expert]."""
     rows = []
     for line in lines:
-        layers = model(torch.tensor([line["prompt_ids"] + line["response_ids"]]), output_router_logits=True).router_logits
+        layers = model(
+            torch.tensor([line["prompt_ids"] + line["response_ids"]]), output_router_logits=True
+        ).router_logits
         rows.append(torch.stack(layers)[:, len(line["prompt_ids"]) - 1 : -1])
     probs = torch.cat(rows, 1).softmax(-1)
     return probs, torch.nn.functional.one_hot(probs.topk(2).indices, 4).float().mean((1, 2)) * 4
@@ -41,12 +43,21 @@ def test_the_auxiliary_loss_and_the_loads_are_the_whole_mini_batchs(name, worker
     model, lines, metrics = plain.load(folder), run.responses(), run.metrics[0]
     probs, loads = plain_routing(model, lines)
     loss = (probs.mean(1) * loads).sum(1).mean()
-    of_policy, added = plain.policy_gradient(folder, lines, plain.grpo_advantages(lines)), plain.gradient_of(model, 2 * loss)
+    of_policy, added = (
+        plain.policy_gradient(folder, lines, plain.grpo_advantages(lines)),
+        plain.gradient_of(model, 2 * loss),
+    )
     ours = {key: gradient - of_policy[key] for key, gradient in run.first_gradient().items()}
     assert relative_gap(ours, {key: 0 * ours[key] if added[key] is None else added[key] for key in ours}) < 1e-3
-    expected = {"router_aux_loss": loss, "expert_load/max": loads.amax(1).mean(), "expert_load/min": loads.amin(1).mean()}
+    expected = {
+        "router_aux_loss": loss,
+        "expert_load/max": loads.amax(1).mean(),
+        "expert_load/min": loads.amin(1).mean(),
+    }
     expected["expert_load/unused"] = (loads == 0).float().mean()
-    assert {key: metrics[f"actor/{key}"] for key in expected} == pytest.approx({k: v.item() for k, v in expected.items()}, rel=1e-4)
+    assert {key: metrics[f"actor/{key}"] for key in expected} == pytest.approx(
+        {k: v.item() for k, v in expected.items()}, rel=1e-4
+    )
 
 
 def test_the_loads_are_logged_without_the_loss_and_only_a_mixture_takes_it(one_step, tiny, tmp_path):
@@ -79,7 +90,9 @@ def test_training_and_decoding_multiply_all_experts_in_grouped_products(tmp_path
         pytest.param("Qwen3.5-MoE with vision", "all-linear", "routed expert", marks=pytest.mark.slow),
     ],
 )
-def test_lora_says_what_it_adapts_and_the_rollout_and_both_exports_get_it(name, targets, says, one_step, tmp_path, capsys):
+def test_lora_says_what_it_adapts_and_the_rollout_and_both_exports_get_it(
+    name, targets, says, one_step, tmp_path, capsys
+):
     model = save_family(tmp_path / "model", name)
     lora = (f"{MODEL}.lora_rank=4", f"{MODEL}.target_modules={targets}", f"{ACTOR}.optim.lr=0.02")
     run = one_step(model, *lora, f"{ACTOR}.use_kl_loss=true", "trainer.total_training_steps=2")

@@ -14,19 +14,11 @@ from safetensors.torch import load_file
 
 from tests import plain
 from tests.models.families import FAMILIES, quantize, save_family
-from tests.runs import MODEL, ROOT, VARIED, relative_gap
+from tests.runs import ROOT, relative_gap
 from verl_lite.cli.main import main
 
 MANUAL = ROOT / "docs" / "models.md"
 QUICK = ("Llama 4", "Qwen3.5 with vision", "gpt-oss", "DeepSeek-V3")
-ONE_STEP = (*VARIED, "trainer.total_training_steps=1", "trainer.save_freq=1", "actor_rollout_ref.actor.optim.clip_grad=1e9")
-
-
-@pytest.fixture
-def one_step(train, tiny):
-    return lambda model, *more, workers=2: train(
-        *ONE_STEP, f"data.train_files={tiny.folder}/uneven.jsonl", f"{MODEL}.path={model}", *more, workers=workers
-    )
 
 
 def gradient_gap(run, model):

@@ -16,9 +16,9 @@ def weights_of(model, device=CPU, dtype=torch.float32):
     return [(name, weight.detach().to(device, dtype)) for name, weight in state_of(model).items()]
 
 
-def rollout_on(folder, fast_paths=PLAIN, device=CPU, dtype=torch.float32, context=64, **settings):
+def rollout_on(folder, fast_paths=PLAIN, device=CPU, dtype=torch.float32, context=64, packs=True, **settings):
     weights, source = weights_of(plain.load(folder), device, dtype), ModelConfig(path=str(folder))
-    return HfRollout(source, RolloutConfig(**settings), device, context, weights, fast_paths=fast_paths)
+    return HfRollout(source, RolloutConfig(**settings), device, context, weights, packs, fast_paths)
 
 
 def groups(sampling, lengths=(7, 1, 3, 12), n=3):

@@ -1,6 +1,7 @@
 """The trainer on real vLLM. `make test-vllm` installs it."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 
 from tests.agents.chat import MULTI_TURN, chat_overrides, environment
 from tests.episodes.versions import assert_each_token_has_its_versions_log_prob, record_trajectories
+from tests.models.families import quantize, save_family
 from tests.runs import ACTOR, MODEL, ROLLOUT, VARIED, Run, ahead
 from tests.tiny import EOS, save_model, save_moe_with_a_router_bias, save_rows
 from verl_lite import ModelError, WorkerError
@@ -16,6 +18,7 @@ from verl_lite.cli.main import main
 pytestmark = pytest.mark.vllm
 GAP = "training/rollout_log_probs_diff_max"
 PLANTED = f"{MODEL}.external_lib=tests.vllm.planted"
+FOR_EXPORT = ("trainer.save_freq=4", "trainer.test_freq=4")
 
 
 @pytest.fixture(autouse=True)
@@ -106,24 +109,43 @@ def test_a_worker_killed_during_generation_is_reported(train_on_vllm, monkeypatc
     assert [failure[key] for key in ("kind", "rank", "method", "signal")] == ["died", 1, "rollout.generate", "SIGKILL"]
 
 
-def test_lora_reaches_vllm_and_vllm_loads_the_export(train_on_vllm, tmp_path):
-    settings = [f"{MODEL}.lora_rank=4", f"{ROLLOUT}.top_k=5", f"{ACTOR}.optim.lr=1e-2", "trainer.save_freq=4"]
-    run = train_on_vllm(*settings, "trainer.test_freq=4")
-    assert max(line[GAP] for line in run.metrics) < 1e-3
-    assert main(["export", str(run.folder), "--out", f"{tmp_path}/out"]) == 0
+def assert_vllm_loads_the_export(run, out, **arguments):
+    """A fresh vLLM gives the answer of the last validation."""
+    assert main(["export", str(run.folder), "--out", str(out)]) == 0
     line = run.lines("validation/4.jsonl")[0]
+    arguments |= {"dtype": "float32", "kv_cache_memory_bytes": 1 << 26, "gpu_memory_utilization": 0.1}
     script = f"""
 import os
 os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 os.environ.update(GLOO_SOCKET_IFNAME="lo")
 from vllm import LLM, SamplingParams
-small = dict(kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.1)
-llm = LLM("{tmp_path}/out", dtype="float32", enforce_eager=True, **small)
+llm = LLM("{out}", enforce_eager=True, **{arguments})
 (result,) = llm.generate({{"prompt_token_ids": {line["prompt_ids"]}}}, SamplingParams(temperature=0, max_tokens=6))
 print("greedy", list(result.outputs[0].token_ids))
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert f"greedy {line['response_ids']}" in output.stdout, output.stderr[-2000:]
+
+
+def test_lora_reaches_vllm_and_vllm_loads_the_export(train_on_vllm, tmp_path):
+    run = train_on_vllm(f"{MODEL}.lora_rank=4", f"{ROLLOUT}.top_k=5", f"{ACTOR}.optim.lr=1e-2", *FOR_EXPORT)
+    assert max(line[GAP] for line in run.metrics) < 1e-3
+    assert_vllm_loads_the_export(run, tmp_path / "out")
+
+
+def test_a_mixture_of_experts_in_fp8_trains_and_vllm_loads_the_export(train_on_vllm, tmp_path):
+    model = save_family(tmp_path / "model", "Qwen3-MoE")
+    quantize(model, shutil.copytree(model, tmp_path / "exact"), "fp8")
+    run = train_on_vllm(f"{MODEL}.path={model}", *FOR_EXPORT)
+    assert max(line[GAP] for line in run.metrics) < 1e-3
+    assert_vllm_loads_the_export(run, tmp_path / "out")
+
+
+def test_a_multimodal_model_trains_and_vllm_loads_the_export(train_on_vllm, tmp_path):
+    """The tiny tokenizer has no tokens for images, so vLLM cannot build their processor."""
+    run = train_on_vllm(f"{MODEL}.path={save_family(tmp_path / 'model', 'Gemma 3 with vision')}", *FOR_EXPORT)
+    assert max(line[GAP] for line in run.metrics) < 1e-3
+    assert_vllm_loads_the_export(run, tmp_path / "out", language_model_only=True)
 
 
 def test_episodes_with_several_turns_and_a_stop_string(train_on_vllm, tmp_path):

@@ -18,13 +18,17 @@ class DistillationLossConfig(Section):
         "k3", "A KL estimator on the sampled token, or the forward KL over the teacher's likeliest tokens."
     )
     topk: Count | None = key(32, "How many tokens `forward_kl_topk` covers.")
-    use_task_rewards: bool = key(True, "Add the term to the usual loss; false trains on the teacher alone.")
-    distillation_loss_coef: NonNegative = key(1.0, "The term's weight beside the usual loss.")
-    loss_max_clamp: Positive | None = key(None, "Each token's term is held within this bound, on both sides.")
+    use_task_rewards: bool = key(
+        True, "Add the distillation term to the usual loss; false trains on the teacher alone."
+    )
+    distillation_loss_coef: NonNegative = key(1.0, "The distillation term's weight beside the usual loss.")
+    loss_max_clamp: Positive | None = key(
+        None, "Each token's distillation term is held within this bound, on both sides."
+    )
     log_prob_min_clamp: float | None = key(None, "`forward_kl_topk` raises lower log-probs to this value.")
-    use_policy_gradient: bool = key(False, "Minus the term is the advantage of a PPO loss; false minimises the term.")
+    use_policy_gradient: bool = key(False, "Use the negated distillation term as PPO's advantage; false minimises it.")
     policy_loss_mode: Literal["vanilla"] = key("vanilla", "The loss that `use_policy_gradient` uses.")
-    clip_ratio: NonNegative = key(0.2, "The clip range of that loss.")
+    clip_ratio: NonNegative = key(0.2, "The clip range of the loss that `use_policy_gradient` uses.")
     clip_ratio_low: NonNegative = follows(f"{LOSS}.clip_ratio", 0.2, "The clip range below 1.")
     clip_ratio_high: NonNegative = follows(f"{LOSS}.clip_ratio", 0.2, "The clip range above 1.")
 

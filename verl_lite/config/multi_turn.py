@@ -10,11 +10,13 @@ MULTI_TURN = "actor_rollout_ref.rollout.multi_turn"
 class EnvironmentConfig(Section):
     path: str | None = key(None, "A Python file with environment classes.")
     name: str | None = key(None, "The class for rows whose `environment` column names none.")
-    kwargs: dict[str, Any] = key({}, "Passed on to the class's constructor.")
+    kwargs: dict[str, Any] = key({}, "Keyword arguments for the environment's constructor.")
 
 
 class MultiTurnConfig(Section):
-    enable: bool = key(False, "It selects nothing: episodes have several turns when tools or an environment are set.")
+    enable: bool = key(
+        False, "This key selects nothing: episodes have several turns when tools or an environment are set."
+    )
     function_tool_path: str | None = key(None, "A Python file whose functions are marked with `@function_tool`.")
     tool_config_path: str | None = key(None, "verl's YAML file of `BaseTool` classes.")
     environment: EnvironmentConfig = EnvironmentConfig()
@@ -33,11 +35,13 @@ class MultiTurnConfig(Section):
         1, "The most calls that run in one turn. Each further one is answered with an error."
     )
     max_tool_response_length: Count = key(256, "A longer result of a tool is cut to this many characters.")
-    tool_response_truncate_side: Literal["left", "middle", "right"] = key("middle", "The part that is cut out of it.")
+    tool_response_truncate_side: Literal["left", "middle", "right"] = key(
+        "middle", "The part that is cut out of a tool's overlong result."
+    )
     timeout_s: Positive = key(60, "The limit for one call of a tool, or of an environment's method.")
     on_error: Literal["fail", "skip"] = key("fail", "`skip` leaves out an episode whose code hung or crashed.")
     max_concurrency: Count = key(256, "The most calls of tools and environments at once, over all processes.")
-    num_workers: Count = key(8, "The most processes that share those calls.")
+    num_workers: Count = key(8, "The most processes that run tools and environments.")
 
     @property
     def has_tools(self) -> bool:

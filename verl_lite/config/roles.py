@@ -99,12 +99,13 @@ class PolicyLossConfig(Section):
     clip_cov_lb: float = key(1.0, "`clip_cov` chooses among the tokens whose covariance is above this.")
     clip_cov_ub: float = key(5.0, "`clip_cov` chooses among the tokens whose covariance is below this.")
     kl_cov_ratio: Fraction = key(0.0002, "The share of a mini-batch's tokens that `kl_cov` penalises.")
-    ppo_kl_coef: NonNegative = key(0.1, "The weight of that penalty.")
+    ppo_kl_coef: NonNegative = key(0.1, "The weight of `kl_cov`'s penalty.")
 
 
 class CheckpointConfig(Section):
     save_contents: Annotated[list[Literal["model", "optimizer", "extra", "hf_model"]], ONE_OR_MANY] = key(
-        ["model", "optimizer", "extra"], "`hf_model` adds a transformers folder. The other three are always saved."
+        ["model", "optimizer", "extra"],
+        "`hf_model` adds a transformers folder. Weights, optimizer and run state are always saved.",
     )
 
 
@@ -181,7 +182,7 @@ class ValSamplingConfig(SamplingConfig):
 
 
 class EngineKwargsConfig(Section):
-    vllm: dict[str, Any] = key({}, "Passed on to `vllm.LLM`.")
+    vllm: dict[str, Any] = key({}, "Keyword arguments for `vllm.LLM`.")
 
 
 class CheckpointEngineConfig(Section):
@@ -218,7 +219,9 @@ class RolloutConfig(SamplingConfig, LogProbConfig):
     nnodes: Natural = key(
         0, "The rollout's own nodes in `separate_async`. They may be the trainer's, if they have room."
     )
-    n_gpus_per_node: Natural | None = key(None, "The rollout's workers on each of those; null or 0 is as the trainer.")
+    n_gpus_per_node: Natural | None = key(
+        None, "Workers on each node of a separate rollout; null or 0 is as the trainer."
+    )
     checkpoint_engine: CheckpointEngineConfig = CheckpointEngineConfig()
     engine_kwargs: EngineKwargsConfig = EngineKwargsConfig()
     multi_turn: MultiTurnConfig = MultiTurnConfig()
@@ -276,10 +279,12 @@ class CriticConfig(Section):
 
 class RewardModelConfig(Section):
     enable: bool = key(False, "Score responses with a transformers sequence classifier.")
-    model_path: str | None = key(None, "Its folder or hub name. It brings its own tokenizer and chat template.")
+    model_path: str | None = key(
+        None, "The reward model's folder or hub name. It brings its own tokenizer and chat template."
+    )
     trust_remote_code: bool = key(False, "Allow the model's and tokenizer's own code to run.")
     label: int | str = key(-1, "Which logit is the score, by index or label name; -1 is the last.")
-    output: Literal["logit", "probability"] = key("logit", "The score is that logit, or its probability.")
+    output: Literal["logit", "probability"] = key("logit", "Whether the score is the label's logit or its probability.")
     add_rule_reward: bool | None = key(
         None, "Add the reward function's score; null adds it where `custom_reward_function.path` is set."
     )

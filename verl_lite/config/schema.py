@@ -27,19 +27,19 @@ Logger = Literal["console", "file", "tensorboard", "wandb", "mlflow"]
 
 class MapFunctionConfig(Section):
     path: str | None = key(None, "A Python file whose function changes or drops each row before it is read.")
-    name: str = key("map_row", "The function in that file.")
-    kwargs: dict[str, Any] = key({}, "Passed on to the function.")
+    name: str = key("map_row", "The function in `path`.")
+    kwargs: dict[str, Any] = key({}, "Keyword arguments for the map function.")
 
 
 class CustomClassConfig(Section):
     path: str | None = key(None, "A Python file with verl's kind of data set class, whose items are rows.")
-    name: str | None = key(None, "The class in that file.")
+    name: str | None = key(None, "The name of the class to load.")
 
 
 class CurriculumConfig(Section):
     class_path: str | None = key(None, "A Python file whose class chooses the training rows, and sees their scores.")
-    class_name: str | None = key(None, "The class in that file.")
-    kwargs: dict[str, Any] = key({}, "Passed on to its constructor.")
+    class_name: str | None = key(None, "The name of the class to load.")
+    kwargs: dict[str, Any] = key({}, "Keyword arguments for the sampler's constructor.")
 
 
 class DataConfig(Section):
@@ -64,13 +64,15 @@ class DataConfig(Section):
     use_chat_template: bool | None = key(
         None, "Null applies the template where the model has one; false feeds prompts as raw text."
     )
-    apply_chat_template_kwargs: dict[str, Any] = key({}, "Passed on to the chat template.")
+    apply_chat_template_kwargs: dict[str, Any] = key({}, "Keyword arguments for the chat template.")
     max_prompt_length: Count = key(512, "The most tokens in a prompt.")
     max_response_length: Count = key(
         512, "The most tokens in a response, or in all turns of an episode and between them."
     )
     filter_overlong_prompts: bool = key(False, "Drop prompts that are too long.")
-    truncation: Literal["error", "left", "right", "middle"] = key("error", "Otherwise refuse them, or cut this part.")
+    truncation: Literal["error", "left", "right", "middle"] = key(
+        "error", "Which part of an overlong prompt is cut, where it is not dropped; `error` refuses it."
+    )
     train_batch_size: Count = key(1024, "Prompts in one training step.")
     gen_batch_size: Count | None = key(None, "Prompts in one try of dynamic sampling; null is `train_batch_size`.")
     shuffle: bool = key(True, "Visit the training rows in a new order each epoch.")
@@ -111,7 +113,9 @@ class AlgorithmConfig(Section):
     adv_kwargs: dict[str, Any] = key({}, "The hyperparameters of an estimator that you registered.")
     extra_passes: list[str] = key([], "The pre-flight writes here which per-token inputs your own functions need.")
     gdpo_reward_keys: Annotated[list[str] | None, ONE_OR_MANY] = key(None, "The reward components that `gdpo` adds up.")
-    gdpo_reward_weights: Annotated[list[float] | None, NUMBER_OR_MANY] = key(None, "Their weights; null is 1 for each.")
+    gdpo_reward_weights: Annotated[list[float] | None, NUMBER_OR_MANY] = key(
+        None, "The weights of `gdpo_reward_keys`; null is 1 for each."
+    )
     gamma: Fraction = key(1.0, "The discount.")
     lam: Fraction = key(1.0, "GAE's lambda.")
     norm_adv_by_std_in_grpo: bool = key(True, "Divide by the group's deviation; false is Dr. GRPO.")
@@ -124,9 +128,9 @@ class AlgorithmConfig(Section):
 
 class RewardFunctionConfig(Section):
     path: str | None = key(None, "A Python file whose function replaces the built-in scorers.")
-    name: str | list[str] = key("compute_score", "The function in that file, or several whose scores are added up.")
+    name: str | list[str] = key("compute_score", "The reward function in `path`, or several whose scores are added up.")
     weights: Annotated[list[float] | None, NUMBER_OR_MANY] = key(None, "Each function's weight; null is 1 for each.")
-    reward_kwargs: dict[str, Any] = key({}, "Passed on to each function that takes them.")
+    reward_kwargs: dict[str, Any] = key({}, "Keyword arguments for each reward function that takes them.")
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -141,8 +145,8 @@ class RewardManagerConfig(Section):
 
 class OverlongConfig(Section):
     enable: bool = key(False, "DAPO's penalty for responses that near the length limit.")
-    len: Natural = key(0, "It grows over this many last tokens.")
-    penalty_factor: NonNegative = key(1.0, "Its size at the limit.")
+    len: Natural = key(0, "The overlong penalty grows over this many last tokens.")
+    penalty_factor: NonNegative = key(1.0, "The overlong penalty at the length limit.")
 
 
 class RewardShapingConfig(Section):
@@ -221,7 +225,7 @@ class TrainerConfig(Section):
     n_gpus_per_node: Count | None = key(None, "Workers on each node; null is all visible GPUs, or 1 on CPU.")
     seed: Natural = key(1, "Seeds data order, sampling and initialisation.")
     total_epochs: Count = key(30, "Passes over the training rows.")
-    total_training_steps: Count | None = key(None, "Overrides `total_epochs`.")
+    total_training_steps: Count | None = key(None, "The number of steps; null follows `total_epochs`.")
     critic_warmup: Natural = key(0, "The actor is first updated at this step.")
     val_before_train: bool = key(True, "Validate at step 0.")
     val_only: bool = key(False, "Validate and stop.")

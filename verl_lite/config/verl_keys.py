@@ -126,12 +126,13 @@ NO_EFFECT = {
     "sampled tokens are never tokenized again, and tools run in verl_lite's own loop": f"""
         {MULTI_TURN}.{{use_inference_chat_template,tokenization_sanity_check_mode,num_repeat_rollouts}}
         {MULTI_TURN}.{{completion_callback,enable_tokenization_sanity_check}}""",
+    "a vision tower is never trained": f"{ACTOR}.freeze_vision_tower",
     "they tune a feature that is off": f"""
         {ROLLOUT}.{{disaggregation,skip_dump_dir,engine_kwargs.sglang,engine_kwargs.trtllm,mtp}}
         {{{ACTOR},{ACTOR}.policy_loss}}.dro_beta
         {MODELS}.{{mtp,lora}} {ROLES}.router_replay critic.model.{{lora_alpha,target_modules,exclude_modules}}
         algorithm.pf_ppo skip distillation.{{enable_resource_pool,distillation_loss.global_batch_info}}
-        {ACTOR}.freeze_vision_tower data.{{image_patch_size,return_multi_modal_inputs,mm_processor_kwargs}}
+        data.{{image_patch_size,return_multi_modal_inputs,mm_processor_kwargs}}
         reward.{{sandbox_fusion,reward_manager.module.name}} {REWARD_MODEL}.reward_loop_class_name""",
 }
 
