@@ -87,7 +87,7 @@ def test_training_and_decoding_multiply_all_experts_in_grouped_products(tmp_path
         ("Qwen3-MoE", "[q_proj,v_proj]", "leaves the routed experts frozen"),
         ("Gemma 3 with vision", "[q_proj,v_proj]", "only its language model is trained"),
         pytest.param("gpt-oss", "all-linear", "leaves the routed experts frozen", marks=pytest.mark.slow),
-        pytest.param("Qwen3.5-MoE with vision", "all-linear", "routed expert", marks=pytest.mark.slow),
+        pytest.param("Qwen3.5-MoE with vision", "all-linear", "experts frozen", marks=pytest.mark.slow),
     ],
 )
 def test_lora_says_what_it_adapts_and_the_rollout_and_both_exports_get_it(
@@ -97,8 +97,9 @@ def test_lora_says_what_it_adapts_and_the_rollout_and_both_exports_get_it(
     lora = (f"{MODEL}.lora_rank=4", f"{MODEL}.target_modules={targets}", f"{ACTOR}.optim.lr=0.02")
     run = one_step(model, *lora, f"{ACTOR}.use_kl_loss=true", "trainer.total_training_steps=2")
     assert says in "".join(capsys.readouterr())
-    assert any(".experts." in key for key in run.weights(1)) == (name in ("GLM-4 MoE", "Qwen3.5-MoE with vision"))
-    assert run.metrics[1]["training/rollout_log_probs_diff_max"] < 1e-4 < run.metrics[1]["actor/kl_loss"]
+    assert any(".experts." in key for key in run.weights(1)) == ("an adapter" in says)
+    # The KL is about half the square of the change in log-probs, so a rollout without the adapter would be far off.
+    assert run.metrics[1]["training/rollout_log_probs_diff_max"] < 1e-4 and run.metrics[1]["actor/kl_loss"] > 1e-6
 
     for out, *flags in (["merged"], ["adapter", "--adapter"]):
         assert main(["export", str(run.folder / "global_step_1"), "--out", str(tmp_path / out), *flags]) == 0

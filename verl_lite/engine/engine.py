@@ -27,6 +27,7 @@ from verl_lite.engine.trials import try_compiled_layers, try_fused_logits
 Tensors = dict[str, Tensor]
 # (the head's outputs, the micro-batch's columns and each token's `row`) -> (loss, statistics for each row)
 LossFunction = Callable[[Tensors, Tensors], tuple[Tensor, Tensors]]
+KEPT = ("log_probs", "entropy")  # Any other output would hide the statistic of its name.
 _ONE_TOKEN = Ragged.from_rows([[0]], np.int32)
 # A rank with too few rows runs this with a loss of zero, to take part in the others' collectives.
 FILLER = Batch({"prefix": np.zeros(1, np.int64), "prompt_ids": _ONE_TOKEN, "response_ids": _ONE_TOKEN})
@@ -117,7 +118,7 @@ class Engine:
                     loss = torch.stack([output.sum() for output in outputs.values()]).sum() * 0
                 (loss * sharding.world_size()).backward()  # FSDP averages over the ranks.
                 if keep_outputs:
-                    kept.append((rows, {name: one.detach() for name, one in outputs.items() if one.dim() == 1}))
+                    kept.append((rows, {name: one.detach() for name, one in outputs.items() if name in KEPT}))
             sharding.free_gathered_weights(self.head)
             grad_norm = self._apply_gradients(lr)
         columns = _collect(batch, statistics, per_token=False).columns | _collect(batch, kept, per_token=True).columns
