@@ -104,8 +104,9 @@ def every_weight_loaded() -> Iterator[None]:
 
 def repack_output_layer(model: Any) -> None:
     """On CPU it multiplies by a packed copy of its weight, and a reload renews no copy of a tied weight."""
-    if (head := getattr(model, "lm_head", None)) is not None:
-        head.quant_method.process_weights_after_loading(head)
+    for name, module in model.named_modules():
+        if name.rpartition(".")[2] == "lm_head":  # A multimodal model has it inside its language model.
+            module.quant_method.process_weights_after_loading(module)
 
 
 def forget_expert_kernels(model: Any) -> None:
