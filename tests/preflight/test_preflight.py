@@ -79,7 +79,8 @@ def test_a_gpu_launch_is_not_moved_to_the_cpu_unasked(refusal):
 
 def test_ulysses_on_recurrent_layers(refusal, tmp_path):
     model = save_model(tmp_path / "model", "lfm2", layer_types=["conv", "full_attention"])
-    assert "cannot work: the model has conv layers" in refusal(f"{MODEL}.path={model}", EIGHT, f"{ULYSSES}=2")
+    message = refusal(f"{MODEL}.path={model}", EIGHT, f"{ULYSSES}=2")
+    assert "because it has conv layers. Use 1." in message
 
 
 def test_a_critic_with_another_vocabulary(refusal, tmp_path):
