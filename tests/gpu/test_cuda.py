@@ -132,7 +132,7 @@ def test_a_step_that_waits_for_the_device_is_not_captured(tmp_path, caplog):
 
 
 def test_a_model_that_cannot_be_packed(train_on_gpu, tmp_path):
-    model = save_model(tmp_path, "granite", logits_scaling=3.0, initializer_range=0.1)
+    model = save_model(tmp_path, "lfm2", layer_types=["conv", "full_attention"], initializer_range=0.1)
     run = train_on_gpu(*ONE_STEP, f"{MODEL}.path={model}")
     assert run.metrics[0]["training/rollout_log_probs_diff_mean"] < 0.05
 

@@ -88,6 +88,7 @@ NOT_THE_RESULT = (
     "max_num_gen_batches",
 )
 OF_PLUGINS = ("adv_kwargs", "loss_kwargs", "extra_passes")  # test_plugins.py tries these.
+OF_EXPERTS = ("router_aux_loss_coef",)  # models/test_experts.py tries it, since this model has no router.
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +115,8 @@ def test_a_key_changes_the_result(needs, change, outcome):
 
 def test_every_key_of_the_algorithm_and_the_updates_is_tried():
     keys = {key for key in FIELDS if key.startswith(("algorithm.", f"{ACTOR}.", "critic.", "reward.reward_kwargs."))}
-    keys = {key for key in keys if not any(word in key for word in (*NOT_THE_RESULT, *OF_PLUGINS, "critic.model."))}
+    left_out = (*NOT_THE_RESULT, *OF_PLUGINS, *OF_EXPERTS, "critic.model.")
+    keys = {key for key in keys if not any(word in key for word in left_out)}
     assert keys - {change.partition("=")[0] for _, change in CHANGES} == set()
 
 

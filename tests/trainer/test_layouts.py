@@ -145,7 +145,8 @@ def test_seven_validation_rows_on_four_ranks_give_seven_scores(train):
 def test_ulysses_is_refused_where_packing_changes_the_results(train, tmp_path):
     from verl_lite import ModelError
 
-    save_model(tmp_path, "granite", logits_scaling=3.0, initializer_range=0.1)
+    # PhiMoE's window is in its mask alone, so only the trial on the real weights shows that it cannot be packed.
+    save_model(tmp_path, "phimoe", sliding_window=4, num_local_experts=2, initializer_range=0.1)
     assert len(train(f"actor_rollout_ref.model.path={tmp_path}", *VARIED, workers=2).metrics) == 2
     with pytest.raises(ModelError, match=r"stock forward.*Sequence parallelism cannot work"):
         train(f"actor_rollout_ref.model.path={tmp_path}", *ulysses(2, 1, 1), workers=2)
