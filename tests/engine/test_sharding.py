@@ -13,6 +13,7 @@ from verl_lite.config.roles import FsdpConfig, ModelConfig, OptimConfig
 from verl_lite.controller import RayWorkerGroup, register
 from verl_lite.engine.engine import Engine, EngineSpec
 from verl_lite.engine.heads import PolicyHead
+from verl_lite.engine.sharding import clip_gradients
 
 MICRO_BATCHES, LAYERS = 5, 2
 
@@ -52,3 +53,11 @@ def test_weights_are_gathered_and_gradients_reduced_once_with_the_same_fp32_sum(
         assert each["all_gather_copy_in"] > MICRO_BATCHES * LAYERS and once["all_gather_copy_in"] == LAYERS + 1
     assert default == (once if workers == 1 else each)
     assert (once["packed_attention"], recomputed["packed_attention"]) == (10, 20)
+
+
+def test_the_norm_of_a_gradient_as_large_as_an_embeddings_is_accurate():
+    parameter = torch.nn.Parameter(torch.empty(49152, 576))
+    parameter.grad = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0)) * 1e-3
+    exact = parameter.grad.double().norm().item()
+    assert clip_gradients([parameter], 0.5) == pytest.approx(exact, rel=1e-6)
+    assert parameter.grad.double().norm().item() == pytest.approx(0.5, rel=1e-6)

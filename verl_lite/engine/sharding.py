@@ -140,13 +140,15 @@ def gather_full(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def clip_gradients(parameters: list[nn.Parameter], max_norm: float) -> float:
-    """Returns the norm before clipping, which is the same on every rank."""
+    """Returns the norm before clipping, which is the same on every rank.
+
+    It is summed row by row: on CPU, one norm of 28 million fp32 values is 0.15% low, so a shard's size would matter.
+    """
     sharded = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    gradients = [local_part(gradient) for gradient in sharded]
-    squares = torch.stack([gradient.flatten() @ gradient.flatten() for gradient in gradients]).double().sum()
+    rows = [torch.linalg.vector_norm(local_part(gradient), dim=-1).flatten() for gradient in sharded]
+    squares = torch.cat(rows).double().square().sum()
     if (group := _shard_group(sharded[0])) is not None:
         dist.all_reduce(squares, group=group)
-    norm = squares.sqrt().item()
-    if norm > max_norm:
-        torch._foreach_mul_(gradients, max_norm / (norm + 1e-6))
+    if (norm := squares.sqrt().item()) > max_norm:
+        nn.utils.clip_grads_with_norm_(parameters, max_norm, squares.sqrt().float())
     return norm
