@@ -5,7 +5,6 @@ import itertools
 import threading
 import time
 from collections import Counter
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -16,6 +15,8 @@ from verl_lite.batch.partition import balance
 from verl_lite.controller.dispatch import gathered, scattered
 from verl_lite.rollout.interface import Completion, Request, Sampling
 from verl_lite.workers.rollout import Orders, Rollout
+
+Answer = asyncio.Future[tuple[Completion, str]]
 
 
 @dataclass
@@ -44,7 +45,7 @@ class Requests:
     def __init__(self, engines: int) -> None:
         self.lock, self.usage = threading.Lock(), Usage()
         self._engines, self._ids = engines, itertools.count()
-        self._open: dict[int, tuple[Request, Future[tuple[Completion, str]]]] = {}
+        self._open: dict[int, tuple[Request, Answer]] = {}
         self._engine_of: dict[int, int] = {}
         self._home_of: dict[int, Home] = {}
 
@@ -57,11 +58,11 @@ class Requests:
     ) -> tuple[Completion, str]:
         """Cancelling this aborts the request. One that has a `home` may be extended by a later one."""
         request = Request(next(self._ids), tokens, sampling, seed, keep_cache=home is not None)
-        answer = Future[tuple[Completion, str]]()
+        answer: Answer = asyncio.get_running_loop().create_future()
         if home:
             self._home_of[request.id] = home
         self._open[request.id] = request, answer
-        return await asyncio.wrap_future(answer)
+        return await answer
 
     def advance(self, rollout: Rollout, seconds: float) -> None:
         """Let the engines decode for about this long, or until they have nothing left."""
@@ -70,14 +71,17 @@ class Requests:
         usage.longest_seconds += max(busy)
         usage.mean_seconds += sum(busy) / len(busy)
         usage.peak_memory_gb = max(usage.peak_memory_gb, *(result.meta["peak_memory_gb"] for result in results))
+        ended: dict[Answer, tuple[Completion, str]] = {}
         for result in results:
             names = ("response_ids", "log_probs", "versions", "finish_reason", "output")
             for id, *fields, text in zip(result["request"].tolist(), *(result[name] for name in names), strict=True):
                 engine = self._engine_of.pop(id)
                 if home := self._home_of.pop(id, None):
                     home.engine = engine
-                if (answer := self._open.pop(id)[1]).set_running_or_notify_cancel():
-                    answer.set_result((Completion(id, *fields), text))
+                if not (answer := self._open.pop(id)[1]).cancelled():
+                    ended[answer] = Completion(id, *fields), text
+        if ended:  # One wake-up serves them all, or the two threads would trade the GIL for each.
+            next(iter(ended)).get_loop().call_soon_threadsafe(_deliver, ended)
 
     def start_again(self) -> None:
         """The engines were lost, so every open request goes to their successors from its beginning."""
@@ -110,3 +114,9 @@ class Requests:
             orders[engine].added.extend(new[row] for row in rows)
             self._engine_of |= {new[row].id: engine for row in rows}
         return orders
+
+
+def _deliver(ended: dict[Answer, tuple[Completion, str]]) -> None:
+    for answer, result in ended.items():
+        if not answer.cancelled():
+            answer.set_result(result)
