@@ -1,5 +1,6 @@
 """Times the driver's share of a step: the real step and the real dispatch, with no Ray and no model behind them."""
 
+import gc
 import time
 from concurrent.futures import Future
 from contextlib import closing
@@ -83,6 +84,7 @@ class InstantRewards:
 
 def time_steps(settings, responses, length, ranks):
     """Five steps after a warm-up."""
+    gc.freeze()  # The command does this after its imports.
     prompts = responses // GROUP
     sizes = [f"data.train_batch_size={prompts}", f"{ROLLOUT}.n={GROUP}", f"data.max_response_length={length}"]
     config = load_config([*settings, *sizes, f"trainer.nnodes={ranks // 8}", "trainer.n_gpus_per_node=8"])

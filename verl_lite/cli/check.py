@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from verl_lite.config.plan import describe_plan, plan_summary
 from verl_lite.config.schema import Config
+from verl_lite.heavy_imports import heavy_imports
 
 
 class Checked(NamedTuple):
@@ -16,7 +17,8 @@ class Checked(NamedTuple):
 def check_config(config: Config, config_only: bool) -> Checked:
     if config_only:
         return Checked(describe_plan(config, None), plan_summary(config, None))
-    from verl_lite.preflight import run_preflight
+    with heavy_imports():
+        from verl_lite.preflight import run_preflight
 
     context = (passed := run_preflight(config)).context
     summary = plan_summary(context.config, len(context.inputs.train))

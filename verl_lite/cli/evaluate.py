@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from verl_lite.errors import ConfigError
+from verl_lite.heavy_imports import heavy_imports
 
 OVERRIDE = re.compile(r"~[\w.]+\.[\w.]+$|[+~]{0,2}[\w.]+=")
 
@@ -31,9 +32,10 @@ def evaluate(arguments: argparse.Namespace) -> None:
     if arguments.threshold is not None:
         overrides.append(f"trainer.pass_threshold={arguments.threshold}")
 
-    from verl_lite.controller import cluster
-    from verl_lite.evaluation.evaluate import Evaluation
-    from verl_lite.evaluation.targets import configs_for, find_targets
+    with heavy_imports():
+        from verl_lite.controller import cluster
+        from verl_lite.evaluation.evaluate import Evaluation
+        from verl_lite.evaluation.targets import configs_for, find_targets
 
     has_preset = arguments.config_name or arguments.config_path
     preset = (arguments.config_name or "ppo_trainer", arguments.config_path) if has_preset else None

@@ -13,6 +13,7 @@ from verl_lite.config.references import unresolved
 from verl_lite.config.schema import Config
 from verl_lite.config.secrets import masked
 from verl_lite.errors import RunFailedError
+from verl_lite.heavy_imports import heavy_imports
 from verl_lite.streams import forgive_lost_output
 
 
@@ -53,9 +54,10 @@ def _as_text(config: Config, resolve: bool) -> str:
 
 def train(config: Config, until_reported: ExitStack) -> None:
     """Train in this process. The caller closes `until_reported` once it has printed any error."""
-    from verl_lite.controller import cluster
-    from verl_lite.controller.watchdog.driver import DriverWatch
-    from verl_lite.trainer.ray_trainer import RayPPOTrainer
+    with heavy_imports():
+        from verl_lite.controller import cluster
+        from verl_lite.controller.watchdog.driver import DriverWatch
+        from verl_lite.trainer.ray_trainer import RayPPOTrainer
 
     DriverWatch.may_exit = True
     until_reported.callback(setattr, DriverWatch, "may_exit", False)

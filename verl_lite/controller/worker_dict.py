@@ -6,6 +6,7 @@ import socket
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,6 +19,7 @@ from verl_lite.controller.dispatch import MethodSpec, registered_methods
 from verl_lite.controller.watchdog.board import Board
 from verl_lite.controller.watchdog.observations import Raised, Reply
 from verl_lite.controller.watchdog.recorder import CollectiveRecorder
+from verl_lite.heavy_imports import heavy_imports
 
 # The watchdog ends a hang, with a report. torch's own timeout must not get there first.
 COLLECTIVE_TIMEOUT = timedelta(days=1)
@@ -66,7 +68,8 @@ class WorkerDict:
 
     def prepare(self, device: str) -> network.Endpoint:
         """The slow part of the start-up, so that the network's part can have a short limit."""
-        import torch
+        with heavy_imports():
+            import torch
 
         if device == "cuda":
             torch.cuda.set_device(0)  # Each worker sees one GPU.
@@ -103,7 +106,8 @@ class WorkerDict:
 
     def build(self, role: str, pickled_factory: bytes) -> dict[str, MethodSpec]:
         """The factory is unpickled here so that its imports are watched, and find the recorded collectives."""
-        factory: Callable[[], Any] = cloudpickle.loads(pickled_factory)
+        with nullcontext() if self._roles else heavy_imports():
+            factory: Callable[[], Any] = cloudpickle.loads(pickled_factory)
         self._roles[role] = factory()
         return registered_methods(self._roles[role])
 
