@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 SETTINGS := pyproject.toml setup.py constraints.txt
 
-.PHONY: setup demo test test-kernels test-slow test-vllm test-slurm test-gpu lint docs bench bench-costs
+.PHONY: setup demo test test-long test-kernels test-slow test-vllm test-slurm test-gpu lint docs bench bench-costs
 
 setup: .venv/.installed
 
@@ -22,8 +22,12 @@ setup: .venv/.installed
 demo: .venv/.installed
 	$(BIN)/python -m verl_lite.main_ppo --config-name quickstart
 
-test: .venv/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+# The tests start hundreds of processes, which should not each compile the package.
+test test-long: .venv/.installed-dev
+	@$(BIN)/python -m compileall -q verl_lite
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(SELECTION) $(ARGS)
+
+test-long: SELECTION := -m long
 
 test-slow test-slurm test-gpu: .venv/.installed-dev
 	$(BIN)/python -m pytest -rs -m $(@:test-%=%) $(ARGS)

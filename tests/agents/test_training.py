@@ -80,6 +80,7 @@ LEARNING = [
 ]
 
 
+@pytest.mark.long
 def test_it_learns_an_answer_that_is_only_in_an_observation(train, chat):
     scores = [
         line.get("val-core/secret/reward/mean@1") for line in train(*chat, *environment("Riddle"), *LEARNING).metrics
@@ -87,6 +88,7 @@ def test_it_learns_an_answer_that_is_only_in_an_observation(train, chat):
     assert scores[0] <= 0.25 and scores[-1] >= 0.9
 
 
+@pytest.mark.long
 def test_it_learns_to_make_a_call_and_to_use_its_result(train, chat, tmp_path):
     metrics = train(*chat, *verl_tool(tmp_path), *reward("said_the_secret"), *LEARNING).metrics
     assert metrics[0]["val-core/secret/acc/mean@1"] <= 0.25 and metrics[-1]["val-core/secret/acc/mean@1"] >= 0.9

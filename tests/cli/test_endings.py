@@ -10,6 +10,8 @@ import pytest
 
 from tests.runs import ENDLESS, MODEL, ROOT, VARIED, Run, alive, launched, process_tree, send, wait_until
 
+pytestmark = pytest.mark.long
+
 UNRULY = f"{MODEL}.external_lib=tests.trainer.unruly"
 STALL = ("watchdog.stall_timeout_s=5", "watchdog.warn_after_s=2")
 

@@ -14,6 +14,8 @@ import pytest
 from tests.planted import plant
 from tests.runs import ENDLESS, VARIED, Run, alive, launched, process_tree, relative_gap, send, wait_until
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def running(tiny, tmp_path):

@@ -52,6 +52,7 @@ def actions(sweep):
     return {run.name: run.action.description for run in sweep.runs}
 
 
+@pytest.mark.long
 def test_a_sweep_stops_on_a_signal_goes_on_and_outlives_a_failure(tiny, tmp_path):
     root, gate, log = tmp_path / "sweep", tmp_path / "gate", tmp_path / "log"
     (tmp_path / "reward.py").write_text(REWARD)

@@ -15,6 +15,8 @@ from tests.runs import alive, wait_until
 from verl_lite import ClusterError, WorkerError
 from verl_lite.controller import Batch, RayWorkerGroup, WatchdogConfig
 
+pytestmark = pytest.mark.long
+
 IMPATIENT = WatchdogConfig(warn_after_s=1, stall_timeout_s=3)
 
 

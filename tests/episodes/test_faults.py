@@ -14,6 +14,8 @@ from tests.runs import MODEL, ROLLOUT, VARIED, Run, ahead, alive, wait_until
 from verl_lite import RewardError, RunFailedError, WorkerError
 from verl_lite.workers import link
 
+pytestmark = pytest.mark.long
+
 SEPARATE = (*VARIED, *ahead("separate_async", 2), f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=0.1")
 ONE_EPOCH = ("trainer.total_training_steps=null", "trainer.total_epochs=1", "data.train_max_samples=48")
 IMPATIENT = "watchdog.stall_timeout_s=5"

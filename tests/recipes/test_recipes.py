@@ -73,6 +73,7 @@ def test_it_passes_the_check_at_full_size_and_trains_when_scaled_down(script, as
     assert script in (RECIPES / "README.md").read_text()
 
 
+@pytest.mark.long
 def test_a_recipe_end_to_end(assets, tmp_path):
     settings = scaled_down("gsm8k_ppo.sh", assets)
     run_recipe("gsm8k_ppo.sh", *settings, folder=tmp_path, PYTHON=sys.executable, GSM8K_SOURCE=assets)
@@ -82,6 +83,7 @@ def test_a_recipe_end_to_end(assets, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "code", "shown"), [([], 0, "0.1 0.2 0.3 0.4]"), (["--hang"], 3, "(deadlock): rank 1")]
 )
+@pytest.mark.long
 def test_the_worker_group_example(flags, code, shown):
     done = subprocess.run([sys.executable, RECIPES / "worker_group.py", *flags], capture_output=True, text=True)
     assert done.returncode == code and shown in done.stdout + done.stderr

@@ -77,6 +77,7 @@ def test_the_gradient_with_a_teacher_for_each_row(term, alone, train, tiny, teac
             train(*settings, "distillation.teacher_models.t1.key=2")
 
 
+@pytest.mark.long
 def test_a_student_reaches_its_teacher_with_no_reward(train, tmp_path):
     fast = [*LONG_RUN, f"{MODEL}.enable_gradient_checkpointing=false"]
     teacher = train(*fast, *RECIPES["grpo"], "trainer.save_freq=100", f"{ACTOR}.checkpoint.save_contents=[hf_model]")

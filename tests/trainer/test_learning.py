@@ -2,6 +2,8 @@ import pytest
 
 from tests.runs import ACTOR, MODEL
 
+pytestmark = pytest.mark.long
+
 SCORE = "val-core/copy/acc/mean@1"
 LONG_RUN = ("trainer.total_training_steps=100", "trainer.test_freq=100", "trainer.val_before_train=true")
 RECIPES = {

@@ -14,6 +14,7 @@ SETTINGS = (
 )
 
 
+@pytest.mark.long
 def test_three_steps_give_its_samples_its_weights_and_its_metrics(train, tiny, tmp_path):
     if subprocess.run(["git", "cat-file", "-e", RELEASED], cwd=ROOT).returncode:
         pytest.skip(f"This checkout's history lacks {RELEASED}")

@@ -92,6 +92,7 @@ class Inspector:
         return max(seen) - seen[0], {name: weight.sum() for name, weight in built.result().named_weights()}
 
 
+@pytest.mark.long
 def test_no_rank_holds_all_the_experts_while_it_loads(tmp_path):
     small = save_model(tmp_path / "small", "mixtral")
     large = save_model(tmp_path / "large", "mixtral", num_hidden_layers=24, num_local_experts=7, intermediate_size=1536)
