@@ -100,6 +100,14 @@ def test_a_vllm_share_that_does_not_fit_beside_the_training_state_is_warned_of(o
     assert "vLLM may not fit: the training state keeps an estimated 43 GiB of each 80 GiB GPU" in caplog.text
 
 
+def test_a_run_that_only_validates_is_not_charged_for_an_update(tiny, tmp_path):
+    def estimate(*settings):
+        return run_preflight(load_config(tiny.overrides(tmp_path, *settings))).memory_gib
+
+    large, only = "data.train_batch_size=256", "trainer.val_only=true"
+    assert estimate(large, only) == estimate(only) < estimate() < estimate(large)
+
+
 def test_a_cpu_keeps_the_defaults_and_a_saved_config_leaves_nothing_open(tiny, tmp_path):
     passed = run_preflight(load_config(tiny.overrides(tmp_path)))
     assert (

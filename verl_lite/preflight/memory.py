@@ -146,6 +146,8 @@ def _roles(config: Config, inputs: Inputs) -> list[_Role]:
 
 def _peak(config: Config, inputs: Inputs, role: _Role, present: int) -> float:
     """While this role runs its largest micro-batch."""
+    if config.trainer.val_only and role.name != "reward_model":  # Validation only generates and scores.
+        return _resident(config, inputs, present, role)
     fsdp, width, world = value_of(config, role.fsdp), _width(config), config.trainer.world_size
     own = role.trained_parameters * 4 / _shards(config, fsdp)  # The gradients.
     stays_as_stored = world == 1 and (width == 4 or not role.trained_parameters)
