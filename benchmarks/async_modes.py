@@ -1,7 +1,7 @@
 """What running ahead gains in speed, and whether the quick start still learns."""
 
 from itertools import accumulate
-from statistics import mean
+from statistics import mean, stdev
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from tests.runs import ACTOR, ASYNC_MODES, ROLLOUT, ROOT, VARIED, ahead
 from tests.tiny import Tiny, save_rows
 
 AHEAD = 4
+SEEDS = range(1, 9)
 MODES = {"sync": [], **{mode: ahead(mode, AHEAD) for mode in ASYNC_MODES}}
 WORST = "training/off_policy/trajectory_staleness_worst/max"
 SCORE = "val-core/addition/reward/mean@2"
@@ -48,9 +49,9 @@ def long_tail(folder):
 
 
 def learning(folder):
-    """The quick start on three seeds. It draws docs/async.png."""
+    """The quick start on eight seeds, since single runs differ by more than the modes do. It draws docs/async.png."""
     runs = {mode: [] for mode in ("sync", "colocate_async")}
-    for seed in (1, 2, 3):
+    for seed in SEEDS:
         for mode, results in runs.items():
             run = folder / f"{mode}-{seed}"
             settings = [f"trainer.seed={seed}", f"trainer.default_local_dir={run}", *MODES[mode]]
@@ -59,7 +60,9 @@ def learning(folder):
             print(mode, seed, f"{results[-1][-1][SCORE]:.3f}", flush=True)
     ends = {mode: [lines[-1][SCORE] for lines in results] for mode, results in runs.items()}
     rows = [[mode, *(f"{score:.3f}" for score in (*scores, mean(scores)))] for mode, scores in ends.items()]
-    print_table(["Mode", "Seed 1", "Seed 2", "Seed 3", "Mean"], rows)
+    print_table(["Mode", *(f"Seed {seed}" for seed in SEEDS), "Mean"], rows)
+    gaps = np.subtract(ends["colocate_async"], ends["sync"]).tolist()
+    print(f"\nThe gap is {mean(gaps):+.3f}, with a standard error of {stdev(gaps) / len(gaps) ** 0.5:.3f}.")
     draw_curves(runs)
 
 
