@@ -1,5 +1,6 @@
 """Random launches of the real trainer, in folders that also hold the user's files and each other's."""
 
+import json
 import os
 import random
 import shutil
@@ -95,7 +96,11 @@ class Arena:
             name = path.relative_to(folder) if path.is_relative_to(folder) else None
             if name in own and (name.name in RENEWED or name.parts[0].startswith("global_step_")):
                 continue
-            is_log = path.suffix == ".jsonl" and set(content.splitlines()) <= lines
+            missing = set(content.splitlines()) - lines
+            if name in own and name == Path("metrics.jsonl"):  # A validation that a stop put off joins its step's line.
+                records = [json.loads(line) for line in after[path].splitlines()]
+                missing = {line for line in missing if not any(json.loads(line).items() <= r.items() for r in records)}
+            is_log = path.suffix == ".jsonl" and not missing
             assert content in within or is_log, f"{path} was lost"
 
 

@@ -60,6 +60,16 @@ def test_a_checkpoint_that_was_put_into_the_folder_is_never_pruned(train, origin
     assert len(set_aside(tmp_path, "global_step_1")) == 1
 
 
+@pytest.mark.parametrize("removal", [(steps(3), KEEP_ONE), (steps(1), "trainer.resume_mode=disable")])
+def test_a_checkpoint_that_was_removed_and_then_put_back_is_never_pruned(removal, train, tmp_path):
+    saved = train(*SAVING, steps(2), folder=tmp_path / "run").folder / "global_step_2"
+    backup = shutil.copytree(saved, tmp_path / "backup")
+    train(*SAVING, *removal, folder=saved.parent)
+    shutil.copytree(backup, saved)
+    assert checkpoints(train(*SAVING, steps(4), KEEP_ONE, folder=saved.parent)) == [2, 4]
+    assert contents(saved) == contents(backup)
+
+
 def test_pruning_keeps_what_the_user_put_in_a_checkpoint_and_follows_no_link(train, tmp_path):
     folder = train(*SAVING, steps(3), folder=tmp_path / "run").folder
     (folder / "global_step_1" / "actor" / "notes.txt").write_text("mine")

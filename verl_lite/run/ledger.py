@@ -21,6 +21,8 @@ from verl_lite.run.manifest import MANIFEST, checkpoint_fingerprint, listed_file
 log = logging.getLogger("verl_lite")
 LEDGER = "written_files.jsonl"
 SUPERSEDED = "superseded"
+# No content has this fingerprint.
+REMOVED = "removed"
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,7 @@ class Ledger:
                 self.set_aside(file, self.folder / SUPERSEDED, f"{path.name}/{name}")
         path.rename(drafts.new_draft_name(self.folder))  # A kill must not leave half of it under its name.
         drafts.discard_drafts(self.folder)
+        self._disown(path)
 
     def make_way(self, path: Path) -> None:
         if not self.owns(path):
@@ -123,11 +126,14 @@ class Ledger:
     def set_aside(self, path: Path, under: Path | None = None, name: str | None = None) -> None:
         if os.path.lexists(path):
             place = self.place_aside(under or path.parent / SUPERSEDED, name or path.name)
+            is_checkpoint = os.path.isfile(path / MANIFEST)
             if path.is_symlink():  # A relative link would point elsewhere from its new place.
                 place.symlink_to(os.path.realpath(path))
                 path.unlink()
             else:
                 shutil.move(path, place)
+            if is_checkpoint:
+                self._disown(path)
 
     def place_aside(self, under: Path, name: str) -> Path:
         """A free path for `name`, in the same dated folder as all else that is set aside at this time."""
@@ -141,7 +147,15 @@ class Ledger:
         return attic / name
 
     def _record(self, path: Path, content: str | None) -> None:
-        self._remember(Entry(self._name(path), self.run, str(self.folder), content))
+        self._append(Entry(self._name(path), self.run, str(self.folder), content))
+
+    def _disown(self, checkpoint: Path) -> None:
+        """An equal checkpoint that appears here later was put back by the user, and must not be pruned."""
+        if entry := self._entries.get(self._name(checkpoint)):
+            self._append(replace(entry, fingerprint=REMOVED))
+
+    def _append(self, entry: Entry) -> None:
+        self._remember(entry)
         append_lines(self.folder / LEDGER, as_lines(map(asdict, self._unwritten)))
         self._unwritten.clear()
 
