@@ -1,13 +1,14 @@
 """What running ahead gains in speed, and whether the quick start still learns."""
 
 from itertools import accumulate
-from statistics import mean, stdev
+from statistics import mean
 
 import numpy as np
 
 from benchmarks.measure import TRAINER, print_table, run_parts, watch_run
 from tests.runs import ACTOR, ASYNC_MODES, ROLLOUT, ROOT, VARIED, ahead
 from tests.tiny import Tiny, save_rows
+from verl_lite.tracking.statistics import standard_error
 
 AHEAD = 4
 SEEDS = range(1, 9)
@@ -62,7 +63,7 @@ def learning(folder):
     rows = [[mode, *(f"{score:.3f}" for score in (*scores, mean(scores)))] for mode, scores in ends.items()]
     print_table(["Mode", *(f"Seed {seed}" for seed in SEEDS), "Mean"], rows)
     gaps = np.subtract(ends["colocate_async"], ends["sync"]).tolist()
-    print(f"\nThe gap is {mean(gaps):+.3f}, with a standard error of {stdev(gaps) / len(gaps) ** 0.5:.3f}.")
+    print(f"\nThe gap is {mean(gaps):+.3f}, with a standard error of {standard_error(gaps):.3f}.")
     draw_curves(runs)
 
 
