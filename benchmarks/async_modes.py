@@ -11,7 +11,7 @@ from tests.tiny import Tiny, save_rows
 from verl_lite.tracking.statistics import standard_error
 
 AHEAD = 4
-SEEDS = range(1, 9)
+SEEDS = (1, 2, 3)
 MODES = {"sync": [], **{mode: ahead(mode, AHEAD) for mode in ASYNC_MODES}}
 WORST = "training/off_policy/trajectory_staleness_worst/max"
 SCORE = "val-core/addition/reward/mean@2"
@@ -50,8 +50,8 @@ def long_tail(folder):
 
 
 def learning(folder):
-    """The quick start on eight seeds, since single runs differ by more than the modes do. It draws docs/async.png."""
-    runs = {mode: [] for mode in ("sync", "colocate_async")}
+    """The quick start in each mode, on three seeds. It draws docs/async.png."""
+    runs = {mode: [] for mode in MODES}
     for seed in SEEDS:
         for mode, results in runs.items():
             run = folder / f"{mode}-{seed}"
@@ -62,8 +62,9 @@ def learning(folder):
     ends = {mode: [lines[-1][SCORE] for lines in results] for mode, results in runs.items()}
     rows = [[mode, *(f"{score:.3f}" for score in (*scores, mean(scores)))] for mode, scores in ends.items()]
     print_table(["Mode", *(f"Seed {seed}" for seed in SEEDS), "Mean"], rows)
-    gaps = np.subtract(ends["colocate_async"], ends["sync"]).tolist()
-    print(f"\nThe gap is {mean(gaps):+.3f}, with a standard error of {standard_error(gaps):.3f}.")
+    for mode in ASYNC_MODES:
+        gaps = np.subtract(ends[mode], ends["sync"]).tolist()
+        print(f"\nThe gap of {mode} is {mean(gaps):+.3f}, with a standard error of {standard_error(gaps):.3f}.")
     draw_curves(runs)
 
 

@@ -12,7 +12,7 @@ actor_rollout_ref:
   actor:
     ppo_mini_batch_size: ${data.train_batch_size}
     optim:
-      lr: 2.0e-5
+      lr: 5.0e-6  # At 2e-5 the entropy is gone by step 10, and the score then wanders.
   rollout:
     n: 8
     val_kwargs:  # Validate as it trains: by sampling.
