@@ -54,10 +54,13 @@ def test_a_family_trains_as_stock_transformers_does_and_as_the_manual_says(name,
     assert re.search(rf"layout +{path}", "".join(capsys.readouterr()))
     if path == "padded":
         assert "stock forward, in padded batches" in caplog.text and "rollout runs with padded batches" in caplog.text
+    # The table of speeds, which comes before this heading, has rows of the same names.
+    speeds, heading, families = MANUAL.read_text().partition("## Families")
     if os.environ.get("WRITE_TABLE"):
         row = f"| {name} | {path} | {gaps[0]:.0e} | {gaps[1]:.0e} | equal |"
-        MANUAL.write_text(re.sub(rf"(?m)^\| {re.escape(name)} \|.*$", row, MANUAL.read_text()))
-    assert f"| {name} | {path} |" in MANUAL.read_text()
+        families = re.sub(rf"(?m)^\| {re.escape(name)} \|.*$", row, families)
+        MANUAL.write_text(speeds + heading + families)
+    assert f"| {name} | {path} |" in families and f"| {name} | {path} |" not in speeds
 
 
 @pytest.mark.parametrize(("name", "method"), [("DeepSeek-V3", "fp8"), ("gpt-oss", "mxfp4")])
