@@ -11,7 +11,7 @@ from statistics import mean
 import torch
 
 from benchmarks.measure import TRAINER, RunFailed, checkout, describe_machine, print_table, watch_run
-from benchmarks.workload import TRL_VARIANTS, WORKLOADS, gsm8k_rows, our_overrides, write_prompts
+from benchmarks.workload import NO_SAVE, TRL_VARIANTS, WORKLOADS, gsm8k_rows, our_overrides, write_prompts
 from tests.runs import ROLLOUT
 
 OURS, ON_GPU = "verl_lite", torch.cuda.is_available()
@@ -37,11 +37,13 @@ def trainers(name, rows, folder, arguments):
         command = [sys.executable, "-m", "benchmarks.trl_run", name, variant, model, prompts, str(steps)]
         return lambda run: watch([*command, run], run, TRL_ENV)
 
-    chosen = {OURS: ours()}
+    chosen = {OURS: ours(NO_SAVE)}
     if ON_GPU and find_spec("vllm"):
-        chosen["verl_lite on vLLM"] = ours(f"{ROLLOUT}.name=vllm")
+        chosen["verl_lite on vLLM"] = ours(NO_SAVE, f"{ROLLOUT}.name=vllm")
     if arguments.baseline:
-        chosen[arguments.baseline] = ours(cwd=checkout(arguments.baseline, folder / name))
+        package = checkout(arguments.baseline, folder / name)
+        saves = any("save_last" in file.read_text() for file in package.rglob("*.py"))  # 0.1.0 has no such key.
+        chosen[arguments.baseline] = ours(*[NO_SAVE] * saves, cwd=package)
     variants = list(TRL_VARIANTS)[: 0 if arguments.no_trl else None if workload.shape else 1]
     return chosen | {f"TRL, {variant}": trl(variant) for variant in variants}
 

@@ -7,18 +7,17 @@ step is a recording here, and the time of replaying it is the device's.
 import json
 import sys
 import time
-from importlib.util import find_spec
 
 import numpy as np
 import torch
 
 from tests import plain
 from tests.kernels.recording import Waits, record
-from verl_lite.batch import Batch, Ragged
+from verl_lite.batch import Context
 from verl_lite.config.roles import PretrainedConfig, RolloutConfig
-from verl_lite.engine import kernels
 from verl_lite.rollout import interface
-from verl_lite.rollout.hf import HfRollout
+from verl_lite.rollout.hf.engine import HfRollout
+from verl_lite.triton_kernels import paged_attention
 
 CPU, FEW, MANY, GROUP, SHORT, LONG = torch.device("cpu"), 8, 512, 8, 16, 80
 on_device = [0.0]
@@ -40,19 +39,6 @@ def generator(path):
     """A function from prompts and a length to the responses."""
     source, config = PretrainedConfig(path=path), RolloutConfig(max_num_seqs=MANY)
     weights = [(name, weight.detach()) for name, weight in plain.load(path).named_parameters()]
-    if not find_spec("verl_lite.rollout.scheduler"):
-        rollout = HfRollout(source, config, CPU, kernels.sdpa)
-        rollout.load_weights(weights)
-
-        def generate(prompts, length):
-            rows = np.arange(len(prompts))
-            columns = {"group": rows // GROUP, "seed": rows, "prompt_ids": Ragged.from_rows(prompts, np.int32)}
-            return rollout.generate(Batch(columns), interface.Sampling(length))
-
-        return generate
-
-    from verl_lite.triton_kernels import paged_attention
-
     paged_attention.attend = lambda query, *_: query.clone()  # It runs only inside the graph.
     rollout = HfRollout(source, config, CPU, 2 * LONG, weights)
     rollout.decoder.capture = capture
@@ -60,7 +46,11 @@ def generator(path):
     # On a GPU, the library's kernel takes all the prompts in one call.
     rollout.decoder.prefill_kernel = lambda query, *_: query.clone()
     return lambda prompts, length: interface.generate(
-        rollout, [interface.Request(row, prompt, interface.Sampling(length), row) for row, prompt in enumerate(prompts)]
+        rollout,
+        [
+            interface.Request(row, Context(prompt), interface.Sampling(length), row)
+            for row, prompt in enumerate(prompts)
+        ],
     )
 
 

@@ -8,42 +8,28 @@ scheduler says, though that schedules for a CPU here.
 import json
 import logging
 import sys
-from importlib.util import find_spec
 
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.attention.varlen
+import triton
 from torch._inductor import compile_fx, metrics
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 from benchmarks.meter import Meter, size_of
 from benchmarks.workload import G
+from verl_lite.attention import kernels
 from verl_lite.batch import Batch, Ragged
 from verl_lite.config.plan import PassPlan
 from verl_lite.config.roles import ModelConfig, OptimConfig
-from verl_lite.engine import heads, kernels, logits
+from verl_lite.devices import compiler
+from verl_lite.engine import heads, logits
 from verl_lite.engine.engine import Engine, EngineSpec
 
 PROMPT_TOKENS = 96
 # Four groups fill it, so all micro-batches have the size for which Inductor counts.
 BUDGET = 4 * (PROMPT_TOKENS + G.samples * G.new_tokens)
 meter = Meter()
-
-
-class LibraryAttention(torch.autograd.Function):
-    """It stands in for torch's varlen kernel, which only CUDA has."""
-
-    @staticmethod
-    def forward(ctx, *inputs):
-        ctx.save_for_backward(*inputs)
-        meter.add(size_of(inputs, inputs[0]), "Attention")
-        return torch.empty_like(inputs[0])
-
-    @staticmethod
-    def backward(ctx, gradient):
-        meter.add(2 * size_of(ctx.saved_tensors, gradient), "Attention")
-        return tuple(torch.empty_like(tensor) for tensor in ctx.saved_tensors)
 
 
 def count_instead_of_running(graph, inputs, **options):
@@ -63,14 +49,6 @@ def count_instead_of_running(graph, inputs, **options):
 
 def use_the_cuda_paths(engine):
     heads.LOGITS_IN_A_CHUNK["cpu"] = heads.LOGITS_IN_A_CHUNK["cuda"]
-    if not find_spec("verl_lite.engine.compiler"):
-        torch.nn.attention.varlen.varlen_attn = lambda *inputs, **_: LibraryAttention.apply(*inputs[:3])
-        engine.head.kernel = kernels.torch_varlen
-        return
-    import triton
-
-    from verl_lite.engine import compiler
-
     triton.JITFunction.run = lambda _, *args, **kwargs: meter.add(size_of(args, kwargs))
     torch._logging.set_logs(inductor_metrics=True)  # Inductor counts only while that log is on.
     logging.getLogger("torch._inductor.compile_fx.__inductor_metrics").addFilter(lambda _: False)
@@ -100,11 +78,11 @@ def main(path):
     count_as("FSDP and AdamW", Engine, "_apply_gradients")
     lengths = {"prompt_ids": PROMPT_TOKENS, "response_ids": G.new_tokens}
     columns = {name: Ragged.from_rows(np.ones((rows, length)), np.int32) for name, length in lengths.items()}
-    shared = dict.fromkeys(("prefix", "group"), np.arange(rows) // G.samples)  # The first release calls it `group`.
+    shared = {"prefix": np.arange(rows) // G.samples}
     batch, plan = Batch(columns | shared), PassPlan(max_tokens=BUDGET)
     with meter, meter.inside("Layers"):
         engine.train_step(batch, plan, lambda outputs, _: (outputs["log_probs"].sum(), {}), 0.0, entropy="value")
-    assert not hasattr(engine, "layers") or engine.layers.compiled.enabled
+    assert engine.layers.compiled.enabled
     print(json.dumps({"flops": meter.flops, "bytes": meter.bytes}))
 
 

@@ -15,14 +15,14 @@ import torch
 
 from benchmarks.instant_workers import time_steps
 from benchmarks.measure import GIB, TRAINER, print_table, run_parts, watch_run
-from benchmarks.workload import MODEL_NAME, W, gsm8k_rows, our_overrides, write_prompts
+from benchmarks.workload import MODEL_NAME, NO_SAVE, W, gsm8k_rows, our_overrides, write_prompts
 from tests.runs import ACTOR, MODEL, ROLLOUT, VARIED
 from tests.tiny import Tiny, save_rows
 from verl_lite.config.roles import ModelConfig
 from verl_lite.controller import RayWorkerGroup, register
 from verl_lite.engine.engine import Engine, EngineSpec
 from verl_lite.engine.heads import PolicyHead
-from verl_lite.engine.loading import empty_model, load_model_config, silence_transformers
+from verl_lite.models.loading import empty_model, load_model_config, silence_transformers
 
 UPDATE_PEAK = "perf/peak_memory_gb/update_actor"
 # With glibc's defaults the resident set follows what is in use.
@@ -41,7 +41,7 @@ def batch(folder):
     for factor, steps in ((1, 3), (10, 1)):
         run = folder / str(factor)
         lines = watch_run(
-            [*TRAINER, *our_overrides(replace(W, prompts=W.prompts * factor), prompts, steps, run)], run
+            [*TRAINER, *our_overrides(replace(W, prompts=W.prompts * factor), prompts, steps, run), NO_SAVE], run
         ).metrics
         peaks = [f"{lines[0][f'perf/peak_memory_gb/{phase}']:.2f}" for phase in ("gen", "update_actor")]
         lines = lines[1:] or lines  # The large batch has no warm-up, which counts against it.

@@ -7,12 +7,12 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-from datasets import Dataset
-from transformers import TrainerCallback
+from datasets import Dataset, Image
+from transformers import AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks import rewards
-from benchmarks.workload import LEARNING_RATE, TRL_VARIANTS, WORKLOADS
+from benchmarks.workload import LEARNING_RATE, PICTURES, TRL_VARIANTS, WORKLOADS
 
 
 class Log(TrainerCallback):
@@ -62,9 +62,22 @@ def main(workload, variant, model, prompts_file, steps, folder):
         **variant,
     )
     rows = Dataset.from_list([json.loads(line) for line in prompts_file.read_text().splitlines()])
-    TimedTrainer(model, reward_funcs=score, args=config, train_dataset=rows, callbacks=[log]).train()
+    options = {}
+    if workload is PICTURES:
+        rows = rows.cast_column("image", Image())
+        options["processing_class"] = AutoProcessor.from_pretrained(
+            model, do_image_splitting=False, padding_side="left"
+        )
+    TimedTrainer(model, reward_funcs=score, args=config, train_dataset=rows, callbacks=[log], **options).train()
 
 
 if __name__ == "__main__":
     _, name, variant, model, prompts, steps, folder = sys.argv
-    main(WORKLOADS[name], TRL_VARIANTS[variant], model, Path(prompts), int(steps), Path(folder))
+    main(
+        (WORKLOADS | {"pictures": PICTURES})[name],
+        TRL_VARIANTS[variant],
+        model,
+        Path(prompts),
+        int(steps),
+        Path(folder),
+    )

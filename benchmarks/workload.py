@@ -10,10 +10,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.runs import ACTOR, MODEL, ROLLOUT, ROOT
-from verl_lite.data.gsm8k import prepare_gsm8k
+from verl_lite.data.public_sets import PUBLIC_SETS, write_public_set
 
 MODEL_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LEARNING_RATE, LONG_QUESTION = 1e-6, 180
+NO_SAVE = "trainer.save_last=false"  # A save would be timed with the last step.
 QWEN_05B = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "num_attention_heads": 14}
 QWEN_05B |= {"num_key_value_heads": 2, "vocab_size": 151936, "tie_word_embeddings": True}
 
@@ -46,6 +48,7 @@ class Workload:
 
 W = Workload()
 G = Workload(prompts=64, new_tokens=512, micro_batch=16, shape=QWEN_05B)
+PICTURES = Workload(prompts=1, new_tokens=8)
 WORKLOADS = {
     "W": W,
     "long": Workload(prompt_tokens=512),
@@ -68,7 +71,7 @@ TRL_VARIANTS = {
 def gsm8k_rows(folder):
     """From the original JSONL files in GSM8K_SOURCE or beside the checkout, or else from the hub."""
     source = Path(os.environ.get("GSM8K_SOURCE") or ROOT.parent / "shared" / "data" / "gsm8k")
-    prepare_gsm8k(folder, source if source.is_dir() or "GSM8K_SOURCE" in os.environ else None)
+    write_public_set(PUBLIC_SETS["gsm8k"], folder, source if source.is_dir() or "GSM8K_SOURCE" in os.environ else None)
     return pq.read_table(folder / "train.parquet").to_pylist()
 
 

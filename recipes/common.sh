@@ -10,8 +10,12 @@ train() {
   exec "$PYTHON" -m verl_lite.main_ppo "$@"
 }
 
-# Writes data/gsm8k once. GSM8K_SOURCE names a folder with the original JSONL files, in place of the hub.
+# Writes data/NAME once. The second argument may name a folder with the original files, in place of the hub.
+prepare() {
+  [[ -f data/$1/train.parquet && -f data/$1/test.parquet ]] ||
+    "$PYTHON" -m verl_lite data "$1" --out "data/$1" ${2:+--source "$2"}
+}
+
 prepare_gsm8k() {
-  [[ -f data/gsm8k/train.parquet && -f data/gsm8k/test.parquet ]] ||
-    "$PYTHON" -m verl_lite data gsm8k --out data/gsm8k ${GSM8K_SOURCE:+--source "$GSM8K_SOURCE"}
+  prepare gsm8k "${GSM8K_SOURCE:-}"
 }

@@ -15,8 +15,9 @@ from pathlib import Path
 
 import torch
 
+from verl_lite.engine import expert_parallel
 from verl_lite.engine.engine import Engine
-from verl_lite.rollout.hf import HfRollout
+from verl_lite.rollout.hf.engine import HfRollout
 from verl_lite.workers.actor import Actor
 from verl_lite.workers.link import Link
 from verl_lite.workers.rollout import Rollout
@@ -75,7 +76,7 @@ def _with_faults(owner, method, name):
 
 
 def _follow_the_run():
-    """This module is imported while the first role is built; warm workers build new ones for each run."""
+    """Warm workers import this module once, and build new roles for each run."""
     build_engine, construct = Actor.build_engine, Rollout.__init__
 
     def note(config):
@@ -97,6 +98,7 @@ if "RANK" in os.environ:
     _follow_the_run()
     for name in ("train_step", "forward", "save"):
         _with_faults(Engine, name, name)
+    _with_faults(expert_parallel, "plan_exchange", "exchange")
     _with_faults(HfRollout, "step", "decode")
     _with_faults(WeightReceiver, "receive", "receive")
     _with_faults(WeightSender, "send", "send")

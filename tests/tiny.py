@@ -111,6 +111,7 @@ class Tiny:
             "trainer.device=cpu",
             "trainer.total_training_steps=2",
             "trainer.val_before_train=false",
+            "trainer.save_last=false",
             *more,
         ]
 
@@ -118,6 +119,7 @@ class Tiny:
 def save_moe_with_a_router_bias(folder):
     """A GLM-4 MoE. The bias is a buffer in transformers, and it decides which experts run."""
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1, "moe_intermediate_size": 64}
+    experts["num_mtp_layers"] = 0
     save_model(folder, "glm4_moe", **experts, first_k_dense_replace=1, n_group=1, topk_group=1, initializer_range=0.1)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     model.model.layers[1].mlp.gate.e_score_correction_bias.copy_(torch.tensor([3.0, 0.001, 0.0, -3.0]))

@@ -19,6 +19,7 @@ from verl_lite.errors import (
     WorkerError,
 )
 from verl_lite.registry import function_tool, register_adv_est, register_policy_loss, register_tool_parser
+from verl_lite.tools.discard import DiscardEpisode
 
 if TYPE_CHECKING:
     from verl_lite.config.loading import load_config
@@ -29,6 +30,7 @@ __all__ = [
     "ClusterError",
     "ConfigError",
     "DataError",
+    "DiscardEpisode",
     "DivergedError",
     "ModelError",
     "RayPPOTrainer",

@@ -4,7 +4,7 @@ import signal as signals
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from verl_lite.redaction import printable, redact, redact_values
+from verl_lite.utils.redaction import printable, redact, redact_values
 
 FailureKind = Literal["raised", "died", "deadlock", "stalled", "node_lost", "reward", "tool", "diverged"]
 
@@ -94,7 +94,7 @@ class RewardError(RunFailedError):
 
 
 class ToolError(RunFailedError):
-    """A tool crashed or hung, or an environment did, or raised."""
+    """A tool crashed, hung or kept failing, or an environment did, or raised."""
 
 
 class DivergedError(RunFailedError):

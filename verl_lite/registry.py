@@ -9,10 +9,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 GROUP_ESTIMATORS = ("grpo", "grpo_passk", "rloo", "opo", "gpg", "reinforce_plus_plus_baseline", "gdpo")
 BUILT_IN_ESTIMATORS = ("gae", "remax", "reinforce_plus_plus", *GROUP_ESTIMATORS)
 BUILT_IN_LOSSES = ("vanilla", "gspo", "cispo", "sapo", "geo_mean", "gpg", "clip_cov", "kl_cov")
-# The first release lacked these, so a user's own function may have one of their names. It then takes their place.
-ADDED_LATER = ("gdpo", "clip_cov", "kl_cov")
 TOKEN_INPUTS = ("entropy", "old_log_probs", "ref_log_probs")
-BUILT_IN_PARSERS = ("hermes", "qwen3_coder", "glm", "llama3_json", "gpt-oss", "tokenizer")
+BUILT_IN_PARSERS = (
+    *("hermes", "qwen3_coder", "glm", "llama3_json", "gpt-oss", "granite", "mistral", "olmo3", "lfm2", "gemma4"),
+    "tokenizer",
+)
 TOOL_MARK = "__verl_lite_tool__"
 
 estimators: dict[str, Callable[..., Any]] = {}
@@ -59,9 +60,9 @@ def _registrar(
     table: dict[str, Callable[..., Any]], name: str, built_in: tuple[str, ...], needs: Sequence[str] = ()
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        if name in built_in and name not in ADDED_LATER and not is_built_in(function):
+        if name in built_in and not is_built_in(function):
             raise ValueError(f"{name!r} is built in; register yours under another name")
-        table[name] = table.get(name, function) if is_built_in(function) else function
+        table[name] = function
         if needs:
             function.verl_lite_needs = (needs,) if isinstance(needs, str) else tuple(needs)  # type: ignore[attr-defined]
         return function

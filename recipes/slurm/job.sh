@@ -68,8 +68,9 @@ drop_lifelines() {
 
 # Runs the trainer and exits with its code. It is in the background because bash delays traps for a foreground command.
 train() {
-  local status
-  (drop_lifelines; RAY_TMPDIR=$job_folder exec "$python" -m verl_lite.main_ppo "$@") &
+  local status program=(verl_lite.main_ppo)
+  [[ -z ${VERL_LITE_DOCTOR:-} ]] || program=(verl_lite doctor)
+  (drop_lifelines; RAY_TMPDIR=$job_folder exec "$python" -m "${program[@]}" "$@") &
   trainer=$!
   watch_for_preemption
   while kill -0 "$trainer" 2> /dev/null; do wait "$trainer" || true; done  # A trap ends a wait early.

@@ -11,6 +11,7 @@ from tests.tiny import save_model
 
 MULTI_TURN = f"{ROLLOUT}.multi_turn"
 USER_CODE = Path(__file__).with_name("user_code.py")
+SMALL_CODE = str(Path(__file__).with_name("small_code.py"))
 ROLES = ["<user>", "<assistant>", "<tool>", "<system>"]
 CALL = '<tool_call>{"name":"look","arguments":{}}</tool_call>'
 WORDS = ["<pad>", "<eos>", *ROLES, CALL, "look", *"abcd"]
@@ -19,6 +20,16 @@ TEMPLATE = (
     "{% for message in messages %}<{{ message.role }}> {{ message.content }} <eos> {% endfor %}"
     "{% if add_generation_prompt %}<assistant> {% endif %}"
 )
+END = "<|im_end|>"
+DONE = f"Done{END}"
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def results(episode):
+    return [message["content"] for message in episode.messages if message["role"] == "tool"]
 
 
 def save_chat_model(folder, **shape):
@@ -60,8 +71,13 @@ def environment(name, **kwargs):
     return settings + [f"+{MULTI_TURN}.environment.kwargs.{key}={value}" for key, value in kwargs.items()]
 
 
+def small_environment(name, **kwargs):
+    """For the fixture `play`."""
+    return {"path": SMALL_CODE, "name": name, "kwargs": kwargs}
+
+
 def verl_tool(folder):
     schema = {"type": "function", "function": {"name": "look", "description": "Tells the secret."}}
     entry = {"class_name": "tests.agents.verl_code.Look", "config": {"type": "native"}, "tool_schema": schema}
     (folder / "tools.yaml").write_text(json.dumps({"tools": [entry]}))
-    return [f"{MULTI_TURN}.tool_config_path={folder}/tools.yaml"]
+    return [f"{MULTI_TURN}.tool_config_path={folder}/tools.yaml", f"{MULTI_TURN}.format=hermes"]

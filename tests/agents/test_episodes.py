@@ -6,23 +6,14 @@ import re
 
 import pytest
 
-from tests.agents.chat import USER_CODE, verl_tool
+from tests.agents.chat import DONE, END, USER_CODE, call, results, verl_tool
 from tests.runs import alive, wait_until
 from verl_lite import ToolError
 from verl_lite.supervisor.calls import Call, Session
 from verl_lite.tools.calls import ToolCall
 from verl_lite.tools.setup import start_supervisor
 
-END = "<|im_end|>"
-DONE, GO_ON, WIN = f"Done{END}", ["Go on", 0.25, False], [None, 1, True]
-
-
-def call(name, **arguments):
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
-
-
-def results(trajectory):
-    return [message["content"] for message in trajectory.messages if message["role"] == "tool"]
+GO_ON, WIN = ["Go on", 0.25, False], [None, 1, True]
 
 
 def acting(how, **more):
@@ -46,28 +37,28 @@ def test_a_bad_call_is_answered_and_counted(play, warnings):
         call("act", how="huge"): "act raised ValueError: Exceeds the limit",
         call("act", how="raise"): "act raised KeyError: 'oops'",
     }
-    trajectory = play().run(*(text + END for text in answers), DONE)
-    for result, pattern in zip(results(trajectory), answers.values(), strict=True):
+    episode = play().run(*(text + END for text in answers), DONE)
+    for result, pattern in zip(results(episode), answers.values(), strict=True):
         assert re.search(pattern, result), result
-    record = trajectory.interaction
-    assert (record.calls, record.failed_calls, record.num_turns, trajectory.finish_reason) == (7, 5, 16, "stop")
-    assert "The tool act raised ValueError" in warnings.text and "oops" not in trajectory.text
+    record = episode.interaction
+    assert (record.calls, record.failed_calls, record.num_turns, episode.finish_reason) == (7, 5, 16, "stop")
+    assert "The tool act raised ValueError" in warnings.text and "oops" not in episode.text
 
 
 def test_calls_past_the_cap_of_a_turn_do_not_vanish(play):
-    trajectory = play(max_parallel_calls=2).run(3 * call("add", a=1) + END, DONE)
-    assert results(trajectory) == ["1", "1", "Error: This call was not made. A turn can make at most 2."]
+    episode = play(max_parallel_calls=2).run(3 * call("add", a=1) + END, DONE)
+    assert results(episode) == ["1", "1", "Error: This call was not made. A turn can make at most 2."]
 
 
 @pytest.mark.parametrize("cap", [{"max_assistant_turns": 3}, {"max_user_turns": 2}])
 def test_the_caps_on_turns_end_repeated_calls_and_the_last_ones_never_run(cap, play):
-    trajectory = play(**cap).run(*[call("nothing") + END] * 9)
-    assert (len(results(trajectory)), trajectory.finish_reason, trajectory.loss_mask[-1]) == (2, "max_turns", True)
+    episode = play(**cap).run(*[call("nothing") + END] * 9)
+    assert (len(results(episode)), episode.finish_reason, episode.loss_mask[-1]) == (2, "max_turns", True)
 
 
 def test_a_round_that_would_fill_the_context_is_left_out(play):
-    trajectory = play(length=150).run(call("echo", text="y" * 50) + END, DONE)
-    assert (results(trajectory), trajectory.finish_reason, trajectory.loss_mask.all()) == ([], "length", True)
+    episode = play(length=150).run(call("echo", text="y" * 50) + END, DONE)
+    assert (results(episode), episode.finish_reason, episode.loss_mask.all()) == ([], "length", True)
 
 
 @pytest.mark.parametrize(
@@ -81,10 +72,10 @@ def test_long_results_are_cut_as_in_verl(side, shown, play, warnings):
 
 
 def test_100_mb_from_a_tool_or_an_environment(play):
-    game = play(environment={})
-    trajectory = game.run(acting("flood")[0][0], DONE, script=["flood"])
-    assert len(results(trajectory)[0]) < 300 and trajectory.finish_reason == "length"
-    assert len(json.dumps(trajectory.messages)) < 1000
+    game = play(environment={}, max_tool_response_length=256)
+    episode = game.run(acting("flood")[0][0], DONE, script=["flood"])
+    assert len(results(episode)[0]) < 300 and episode.finish_reason == "length"
+    assert len(json.dumps(episode.messages)) < 1000
 
 
 def test_a_registered_parser(play):
@@ -93,9 +84,9 @@ def test_a_registered_parser(play):
 
 def test_a_row_chooses_its_tools(play):
     game = play()
-    trajectory = game.run(call("echo", text="x") + END, DONE, extra_info={"tool_selection": ["add"]})
-    assert results(trajectory)[0].endswith("The tools are: add.") and "echo" not in game.tokenizer.decode(
-        trajectory.prompt.ids
+    episode = game.run(call("echo", text="x") + END, DONE, extra_info={"tool_selection": ["add"]})
+    assert results(episode)[0].endswith("The tools are: add.") and "echo" not in game.tokenizer.decode(
+        episode.prompt.ids
     )
     assert results(game.run(call("add", a=1) + END, agent_name="single_turn_agent")) == []
 
@@ -106,22 +97,23 @@ def test_verls_tools_work_without_verl(play, tmp_path):
         "tool_config_path": verl_tool(tmp_path)[0].split("=")[1],
     }
     row = {"extra_info": {"tools_kwargs": {"look": {"create_kwargs": {"secret": "c"}}}}}
-    trajectory = play(**files).run(*[call("look") + END] * 2, call("twice", number=4) + END, DONE, **row)
-    record = trajectory.interaction
-    assert (results(trajectory), record.tool_rewards, record.reward) == (["c", "c", "8"], [0.25, 0.25, 0.5], None)
+    episode = play(**files).run(*[call("look") + END] * 2, call("twice", number=4) + END, DONE, **row)
+    record = episode.interaction
+    assert (results(episode), record.tool_rewards, record.reward) == (["c", "c", "8"], [0.25, 0.25, 0.5], None)
     assert record.tool_fields == {"looks": 2, "unreleased": 0}
+    assert record.tool_metrics == [("look/depth", 1), ("look/depth", 2)]
 
 
 def test_an_environments_observations_and_rewards(play):
     two = [{"role": "system", "content": "Note"}, {"role": "user", "content": "Well?"}]
     game = play(tools=False, environment={"kwargs": {"deck": [2, 3]}})
     game.run(DONE, script=[WIN])
-    trajectory = game.run(*[DONE] * 4, script=[GO_ON, [two, None, False], [None, 0.5, False], ["Unseen", 1, True]])
+    episode = game.run(*[DONE] * 4, script=[GO_ON, [two, None, False], [None, 0.5, False], ["Unseen", 1, True]])
     roles = ["user", "assistant", "user", "assistant", "system", "user", "assistant", "assistant"]
-    assert [message["role"] for message in trajectory.messages] == roles
-    expected = game.tokenizer.apply_chat_template(trajectory.messages, tokenize=False)
-    assert game.tokenizer.decode([*trajectory.prompt.ids, *trajectory.tokens]) + "\n" == expected
-    assert (trajectory.interaction.reward, trajectory.text) == (1.75, "Done\nDone\nDone\nDone")
+    assert [message["role"] for message in episode.messages] == roles
+    expected = game.tokenizer.apply_chat_template(episode.messages, tokenize=False)
+    assert game.tokenizer.decode([*episode.prompt.ids, *episode.tokens]) + "\n" == expected
+    assert (episode.interaction.reward, episode.text) == (1.75, "Done\nDone\nDone\nDone")
     other = play(tools=False, environment={}).run(
         DONE, f"a{END}", environment="Riddle", reward_model={"ground_truth": "a"}
     )

@@ -6,11 +6,20 @@ import pytest
 from transformers import AutoModelForSequenceClassification
 
 from tests import plain
-from tests.agents.chat import MULTI_TURN, USER_CODE, WORDS, environment, save_chat_model, save_secrets, verl_tool
+from tests.agents.chat import (
+    MULTI_TURN,
+    SMALL_CODE,
+    USER_CODE,
+    WORDS,
+    environment,
+    save_chat_model,
+    save_secrets,
+    verl_tool,
+)
 from tests.runs import ACTOR, ASYNC_MODES, MODEL, ROLLOUT, ahead, relative_gap
 from tests.tiny import EOS
 from verl_lite import ToolError
-from verl_lite.episodes.requests import Requests
+from verl_lite.episodes.router import RequestRouter
 from verl_lite.report import write_report
 
 GAP = "training/rollout_log_probs_diff_max"
@@ -112,6 +121,8 @@ def test_what_the_reward_the_dumps_and_the_report_get(train, chat, tmp_path, cap
         assert line["response_mask"][-1] and line["finish_reason"] in ("stop", "length")
     assert any(line["looks"] for line in lines) and {"environment" in line for line in lines} == {True, False}
     assert run.metrics[0]["tools/call_frequency"] > 0 < run.metrics[0]["timing_s/agent_loop/tool_calls/max"]
+    assert run.metrics[0]["tools/look/depth"] >= 1
+    assert 0 < run.metrics[0]["episodes/max_turn_length_ratio"] <= run.metrics[0]["response_length/clip_ratio"]
     turns = [turn for sample in run.lines("samples.jsonl") for turn in sample["turns"]]
     assert write_report([run.folder]).read_text().count("<small>assistant") == [turn["role"] for turn in turns].count(
         "assistant"
@@ -121,6 +132,13 @@ def test_what_the_reward_the_dumps_and_the_report_get(train, chat, tmp_path, cap
 def test_a_run_that_never_calls_a_tool_warns(train, chat, tmp_path):
     run = train(*chat, f"{MULTI_TURN}={{function_tool_path: {USER_CODE}, format: shout}}")
     assert sum("No tool has been called" in event["message"] for event in run.events("warning")) == 1
+
+
+def test_a_run_whose_tool_always_fails_stops_before_it_trains(train, chat, tmp_path):
+    settings = f"{MULTI_TURN}={{function_tool_path: {SMALL_CODE}, format: always, max_assistant_turns: 2}}"
+    with pytest.raises(ToolError, match=r"(?s)look failed in 32 of its last 32 calls.*The service is down") as caught:
+        train(*chat, settings, *ONE_STEP, folder=tmp_path)
+    assert caught.value.failure.step == 1 and not list(tmp_path.glob("global_step_*"))
 
 
 def test_a_hung_environment_fails_the_run_or_is_left_out(train, chat, tmp_path):
@@ -147,12 +165,12 @@ def test_stop_strings_in_a_single_turn(train):
 
 
 def test_episodes_do_not_wait_for_each_other_and_stay_with_their_engine(train, chat, tmp_path, monkeypatch):
-    sent, orders = [], Requests._orders
-    monkeypatch.setattr(Requests, "_orders", lambda self: sent.append(found := orders(self)) or found)
+    sent, orders = [], RequestRouter.orders
+    monkeypatch.setattr(RequestRouter, "orders", lambda *given: sent.append(found := orders(*given)) or found)
     rows = f"data.train_files={save_secrets(tmp_path / 'rows.jsonl', 8)}"
     run = train(*chat, *environment("Waits", flag=tmp_path / "flag"), rows, *ONE_STEP, f"{ROLLOUT}.n=2", workers=2)
     assert run.metrics[0]["num_turns/min"] == 6
-    by_engine = [[request for call in sent for request in call[engine].added] for engine in (0, 1)]
+    by_engine = [[request for call in sent if engine in call for request in call[engine].added] for engine in (0, 1)]
     for requests in by_engine:
         assert requests and all(request.keep_cache for request in requests)
         first = min(len(request.prompt) for request in requests)

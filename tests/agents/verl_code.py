@@ -20,7 +20,7 @@ class Look(BaseTool):
     async def execute(self, instance_id, parameters, **kwargs):
         fields = kwargs["agent_data"].extra_fields
         fields["looks"], fields["unreleased"] = fields.get("looks", 0) + 1, len(self.secrets) - 1
-        return ToolResponse(text=self.secrets[instance_id]), 0.25, {"ignored": 1}
+        return ToolResponse(text=self.secrets[instance_id]), 0.25, {"depth": fields["looks"], "note": "no number"}
 
     async def release(self, instance_id, **kwargs):
         del self.secrets[instance_id]

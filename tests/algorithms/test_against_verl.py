@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests.algorithms.estimates import estimate
 from verl_lite import registry
-from verl_lite.algorithms.advantages import AdvantageInputs, estimate_advantages
 from verl_lite.algorithms.aggregation import loss_weights
 from verl_lite.algorithms.kl import kl_estimate
 from verl_lite.algorithms.losses import PolicyInputs, value_loss
@@ -41,11 +41,11 @@ def aggregate(terms, case):
 @pytest.mark.parametrize("case", VERL["advantages"], ids=lambda case: case["adv_estimator"])
 def test_advantages(case):
     rewards, values = (Ragged.from_rows(GIVEN[name], np.float64) for name in ("token_rewards", "values"))
-    inputs = AdvantageInputs(rewards, np.array(GIVEN["group"]), values, np.array(GIVEN["greedy_baseline"]))
-    advantages, returns = estimate_advantages(inputs, settings(AlgorithmConfig, case))
-    close(advantages.values, flat(case["advantages"]))
+    config = settings(AlgorithmConfig, case | {"use_kl_in_reward": True})  # The given rewards are on every token.
+    advantages, returns = estimate(config, rewards, GIVEN["group"], values, np.array(GIVEN["greedy_baseline"]))
+    close(advantages, flat(case["advantages"]))
     if "returns" in case:
-        close(returns.values, flat(case["returns"]))
+        close(returns, flat(case["returns"]))
 
 
 @pytest.mark.parametrize("case", VERL["policy_losses"], ids=lambda case: f"{case['loss_mode']}-{case['loss_agg_mode']}")

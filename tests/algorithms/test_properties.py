@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 
+from tests.algorithms.estimates import estimate
 from verl_lite import register_adv_est
-from verl_lite.algorithms.advantages import AdvantageInputs, discounted_sums, estimate_advantages
 from verl_lite.algorithms.correction import importance_weights
+from verl_lite.algorithms.discounting import discounted_sums
 from verl_lite.algorithms.kl import next_kl_coef
+from verl_lite.algorithms.moments import Moments
 from verl_lite.algorithms.schedules import learning_rate
 from verl_lite.batch import Ragged
 from verl_lite.config.roles import OptimConfig
@@ -15,8 +17,23 @@ from verl_lite.registry import GROUP_ESTIMATORS
 @pytest.mark.parametrize("name", GROUP_ESTIMATORS)
 def test_equal_rewards_in_fp32_and_a_lone_survivor_give_exactly_zero(name):
     rewards = Ragged.from_rows([[0] * length + [0.35] for length in range(8)], np.float32)
-    inputs = AdvantageInputs(rewards, np.array([0] * 7 + [1]))
-    assert not estimate_advantages(inputs, AlgorithmConfig(adv_estimator=name))[0].values.any()
+    assert not estimate(AlgorithmConfig(adv_estimator=name), rewards, [0] * 7 + [1])[0].any()
+
+
+@pytest.mark.parametrize("name", ["remax", "reinforce_plus_plus"])
+def test_one_number_an_episode_is_what_the_sums_over_its_tokens_give(name):
+    rewards = Ragged.from_rows([[0] * length + [length % 3] for length in range(8)], np.float32)
+    by_episode, by_token = (
+        estimate(AlgorithmConfig(adv_estimator=name, use_kl_in_reward=per_token), rewards, [0] * 8, None, np.ones(8))
+        for per_token in (False, True)
+    )
+    np.testing.assert_allclose(by_episode, by_token, atol=1e-6)
+
+
+def test_moments_of_parts_add_up_to_those_of_the_whole():
+    values = np.random.default_rng(0).normal(1000, 1, 50)
+    merged = Moments.merge([Moments.of(values[:7]), Moments.of(values[:0]), Moments.of(values[7:])])
+    assert merged == pytest.approx((50, values.mean(), 50 * values.var(), values.min(), values.max()))
 
 
 @pytest.mark.parametrize("discount", [0.0, 0.9, 1.0])

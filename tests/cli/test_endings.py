@@ -123,7 +123,7 @@ from functools import partial
 from verl_lite.controller import RayWorkerGroup, WorkerDict, register
 ray.init = partial(ray.init, num_gpus=2)
 form = RayWorkerGroup._form_process_group
-RayWorkerGroup._form_process_group = lambda group, nodes, device: form(group, nodes, "cpu")
+RayWorkerGroup._form_process_group = lambda group, nodes, device, set_up: form(group, nodes, "cpu", set_up)
 class Role:
     @register()
     def visible(self):

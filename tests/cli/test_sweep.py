@@ -221,6 +221,43 @@ def test_a_changed_config_goes_on_only_where_that_mixes_no_experiments(plan):
     assert planned(f"{LR}=0.5", "trainer.resume_mode=disable")[1] == ("resumes", "auto")
 
 
+@pytest.mark.parametrize(
+    ("edited", "key", "if_stopped"),
+    [
+        ("reward.py", "reward.custom_reward_function.path", "resumes"),
+        ("parts/judge.py", "reward.custom_reward_function.path", "resumes"),
+        ("parts/search.py", "actor_rollout_ref.rollout.multi_turn.tool_config_path", "resumes"),
+        ("rows/a.jsonl", "data.train_files", "starts again"),
+    ],
+)
+def test_an_edited_file_is_noticed_and_said(plan, tmp_path, edited, key, if_stopped):
+    files = {"reward.py": "from parts import judge", "tools.yaml": "tools: [{class_name: parts.search.Search}]"}
+    for name in (*files, "parts/judge.py", "parts/search.py", "parts/unused.py", "rows/a.jsonl"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(files.get(name, ""))
+    settings = [f"reward.custom_reward_function.path={tmp_path}/reward.py", f"data.train_files={tmp_path}/rows"]
+    settings.append(f"actor_rollout_ref.rollout.multi_turn.tool_config_path={tmp_path}/tools.yaml")
+    leave(plan(*settings, "trainer.seed=choice(1)"), "start", "finish", checkpoint=True)
+    leave(plan(*settings, "trainer.seed=choice(2)"), "start", "stop", checkpoint=True)
+    (tmp_path / "parts/unused.py").write_text("# Edited.")
+    assert actions(plan(*settings, "trainer.seed=1,2")) == {"seed-1": "is finished", "seed-2": "resumes"}
+    with (tmp_path / edited).open("a") as file:
+        file.write("\n# Edited.")
+    reason = f"(changed: the content of {key})"
+    found = actions(plan(*settings, "trainer.seed=1,2"))
+    assert found == {"seed-1": f"starts again {reason}", "seed-2": f"{if_stopped} {reason}"}
+
+
+def test_a_default_that_has_changed_since_starts_no_run_again(plan, monkeypatch):
+    from verl_lite.config.changed_defaults import EARLIER_DEFAULTS
+
+    leave(plan("trainer.seed=choice(1)", "algorithm.gamma=0.5"), "start", "finish")
+    monkeypatch.setitem(EARLIER_DEFAULTS, "algorithm.gamma", 0.5)
+    leave(plan("trainer.seed=choice(2)", "algorithm.gamma=0.5"), "start", "finish")
+    found = actions(plan("trainer.seed=1,2"))
+    assert found == {"seed-1": "is finished", "seed-2": "starts again (changed: algorithm.gamma)"}
+
+
 def test_one_sweep_holds_the_folder_at_a_time(plan):
     with plan().folder.held([]), pytest.raises(ClusterError, match="Another sweep"), plan().folder.held([]):
         pass

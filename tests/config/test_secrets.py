@@ -11,7 +11,7 @@ from verl_lite.config.loading import config_to_yaml, load_config
 from verl_lite.config.secrets import has_literal_secret, shareable
 from verl_lite.errors import ConfigError, Failure, RewardError
 from verl_lite.preflight.settle import settle_paths
-from verl_lite.redaction import redact
+from verl_lite.utils.redaction import redact
 
 KWARGS = "reward.custom_reward_function.reward_kwargs"
 ENV_VARS = "ray_kwargs.ray_init.runtime_env.env_vars"

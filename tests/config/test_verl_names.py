@@ -95,7 +95,7 @@ def test_one_notice_lists_the_keys_without_effect(caplog):
         (f"{ROLLOUT}.name", "vllm", "sglang", "SGLang"),
         (f"{ROLLOUT}.agent.default_agent_loop", "tool_agent", "mine", "agent loop"),
         (f"{ROLLOUT}.dtype", "bfloat16", "float16", "trainer.precision"),
-        ("data.image_key", "null", "images", "images"),
+        ("data.video_key", "null", "videos", "video"),
         ("critic.optim.optimizer", "AdamW", "SGD", "AdamW"),
         ("critic.enable", "true", "false", "adv_estimator"),
         ("data.tokenizer", "${actor_rollout_ref.model.path}", "other", "tokenizer"),
@@ -143,18 +143,20 @@ def test_every_key_that_verl_ever_had_is_classified():
 def test_verls_example_launches():
     launches = [json.loads(line) for line in (REFERENCE / "verl_launches.jsonl").read_text().splitlines()]
     assert len(launches) == 192
-    loaded = 0
+    loaded = []
     for launch in launches:
         try:
             load_config(launch["overrides"])
         except ConfigError as error:
+            assert "image" not in str(error), launch["source"]
             assert launch["expect"] != "accept", f"{launch['source']}: {error}"
             assert launch["expect"] != "refuse" or "16 % 32" in str(error)
         else:
             assert launch["expect"] != "refuse", launch["source"]
             assert not {"sglang", "trtllm"} & set(launch["needs"])
-            loaded += 1
-    assert loaded >= 132
+            loaded.append(launch)
+    assert len(loaded) >= 132
+    assert sum("multimodal" in launch["needs"] for launch in loaded) >= 30
 
 
 def test_the_generated_pages_are_current():

@@ -8,7 +8,7 @@ from verl_lite.errors import DataError
 SAMPLES = [
     ("cp1252", ["José has 3 “apples”", "It costs €5 at the café"]),
     ("cp1252", ["Wie viele Äpfel hat Jürgen?", "Die Straße ist 5 km lang"]),
-    ("cp1252", ["It is 20°C outside", "What is 8 ÷ 2?", "Add ½ and ¼"]),
+    ("cp1252", ["It is 20°C outside", "What is 8 ÷ 2?", "Add ½ and ¼ of Janet’s eggs"]),  # noqa: RUF001
     ("gb18030", ["小明有三个苹果", "一共有多少个学生"]),
     ("big5hkscs", ["小明有三個蘋果", "一共有多少個學生"]),
     ("cp932", ["りんごは全部で何個ありますか", "答えを求めなさい"]),
@@ -34,6 +34,27 @@ def test_a_code_page_is_read_and_named(load, caplog, encoding, rows, ascii_rows)
     assert (texts(prompts), prompts.encodings) == (rows, (encoding,))
     (notice,) = caplog.messages
     assert f"is read as {encoding}" in notice and "data.encoding" in notice
+
+
+OTHER_CODE_PAGES = [
+    ("cp1250", ["Oblicz długość boku trójkąta", "Ile jabłek zostało Małgosi?"]),
+    ("cp1250", ["Kolik jablek má Jiří?", "Vypočítejte součet čísel"]),
+    ("cp1257", ["Kiek obuolių turi Jonas?", "Apskaičiuokite skaičių sumą"]),
+    ("cp1255", ["כמה תפוחים יש לדני", "חשב את סכום המספרים"]),
+    ("cp874", ["มีแอปเปิ้ลทั้งหมดกี่ผล", "จงหาผลรวมของตัวเลข"]),
+    ("koi8_r", ["Сколько яблок осталось?", "Найдите сумму чисел"]),
+    ("mac_roman", ["Wie viele Äpfel hat Jürgen?", "Die Straße ist größer"]),
+    ("cp850", ["Combien de pommes a Hélène?", "Le élève a déjà fini"]),
+    ("euc_jp", ["りんごは全部で何個ありますか", "答えを求めなさい"]),
+]
+
+
+@pytest.mark.parametrize(("encoding", "rows"), OTHER_CODE_PAGES)
+def test_another_code_page_is_refused_until_the_key_names_it(load, encoding, rows):
+    content = table(rows).encode(encoding)
+    with pytest.raises(DataError, match=r"a\.csv.*data\.encoding"):
+        load(content, "a.csv")
+    assert texts(load(content, "a.csv", encoding=encoding)) == rows
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])

@@ -7,7 +7,7 @@ import pytest
 
 from tests.runs import VARIED
 from verl_lite import DataError, RunFailedError, load_config
-from verl_lite.preflight import check_inputs
+from verl_lite.preflight import load_inputs
 
 CODE = """
 import numpy as np
@@ -71,7 +71,7 @@ def inputs(tiny, tmp_path):
     for split in ("train", "test"):
         (tmp_path / f"set/{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[split == "test" :]))
     files = [f"data.{key}_files={tmp_path}/set/{split}.jsonl" for key, split in (("train", "train"), ("val", "test"))]
-    return lambda *more: check_inputs(load_config(tiny.overrides(tmp_path / "run", *files, *more)))
+    return lambda *more: load_inputs(load_config(tiny.overrides(tmp_path / "run", *files, *more)))
 
 
 def test_a_data_set_by_name_and_split(inputs, tmp_path, monkeypatch):

@@ -100,14 +100,14 @@ def test_a_text_column_named_image_is_text(load):
         *[({"prompt": empty}, "the prompt is empty") for empty in (None, " ", [], [{"role": "user", "content": ""}])],
         ({"prompt": [SYSTEM, {"role": "user", "content": None}]}, "the prompt is empty"),
         ({"question": "a"}, "no column 'prompt'.*data.prompt_key"),
-        ({"prompt": "a", "images": ["cat.png"]}, "only text prompts"),
-        ({"prompt": [{"role": "user", "content": [{"type": "video", "video": "a.mp4"}]}]}, "only text prompts"),
+        ({"prompt": "a", "images": ["cat.png"]}, "its prompt has 0 <image>"),
+        ({"prompt": [{"role": "user", "content": [{"type": "video", "video": "a.mp4"}]}]}, "only text and pictures"),
         ({"prompt": [{"from": "human", "value": "a"}]}, "needs a role and content"),
         ({"prompt": [{"content": "a"}]}, "has no role"),
         ({"prompt": [{"role": "human", "content": "Hello"}]}, "drops the role 'human'"),
         ({"prompt": '[{"role": "user", "content": "cut'}, "not valid JSON"),
         ({"prompt": '[{"role": "user", "content": "x = [{}] and cut'}, "not valid JSON"),
-        ({"prompt": "<image>What is this?", "image": "cat.png"}, "only text prompts"),
+        ({"prompt": "<audio>What is this?", "audio": "cat.wav"}, "only text and pictures"),
         ({"prompt": "a\ud83d"}, "half of a character"),
         ({"prompt": "a" * 2_000_001}, "the limit is 2,000,000"),
         ({"prompt": "a", "reward_model": 7}, "must be an object"),
@@ -162,3 +162,18 @@ def test_the_fingerprint_follows_tokens_sources_truths_and_order(load):
     changes = [{}, {"prompt": "c"}, {"answer": "3"}, {"data_source": "other"}]
     assert len({fingerprint(second, first), *(fingerprint(first | change, second) for change in changes)}) == 5
     assert fingerprint(first) == fingerprint(first | {"answer": {"y": 2, "x": 1, "z": None}, "note": "new"})
+
+
+def test_the_fingerprint_is_the_one_that_earlier_checkpoints_store(load):
+    rows = [{"prompt": "Hi", "answer": "1"}, {"prompt": "Caf\u00e9?", "answer": {"b": [2], "a": None}}] * 300
+    assert (
+        load(rows, answer_key="answer").fingerprint
+        == "dc2c38ff3d48ad8272de93cc6bf0816c250bb14c6a79abbc7ff4219abab45be8"
+    )
+
+
+def test_a_row_without_tokens_is_reported_before_a_bad_row_of_a_later_batch(load):
+    template = {"chat_template": "{{ messages[0].content if messages[0].content != 'lost' }}"}
+    rows = [{"prompt": "lost"}, *[{"prompt": "Hi"}] * 600, {"prompt": " "}]
+    with pytest.raises(DataError, match="row 1: the prompt has no tokens"):
+        load(rows, apply_chat_template_kwargs=template)

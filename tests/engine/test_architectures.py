@@ -6,12 +6,12 @@ import torch
 
 from tests import plain
 from tests.tiny import save_model
-from verl_lite.batch import Batch, Ragged
+from verl_lite.batch import Batch, Context, Ragged
 from verl_lite.config.plan import PassPlan
 from verl_lite.config.roles import ModelConfig, OptimConfig, RolloutConfig
 from verl_lite.engine import heads
 from verl_lite.engine.engine import Engine, EngineSpec
-from verl_lite.rollout.hf import HfRollout
+from verl_lite.rollout.hf.engine import HfRollout
 from verl_lite.rollout.interface import Request, Sampling, generate
 
 CPU = torch.device("cpu")
@@ -55,7 +55,9 @@ def test_rollout_and_trainer_give_the_stock_log_probs(model_type, tmp_path):
         HfRollout(engine.spec.source, settings, CPU, 32, engine.named_weights(), engine.head.packs),
         requests(),
     )
-    drawn = generate(rollout, [Request(row, ids, sampling, row) for row, ids in enumerate(batch["prompt_ids"])])
+    drawn = generate(
+        rollout, [Request(row, Context(ids), sampling, row) for row, ids in enumerate(batch["prompt_ids"])]
+    )
     batch = batch.with_columns(response_ids=Ragged.from_rows((one.tokens for one in drawn), np.int32))
     assert len(set(batch["response_ids"].lengths)) > 1
     ours = engine.forward(batch, PassPlan(max_tokens=60), temperature=0.6, entropy="value")
@@ -64,7 +66,7 @@ def test_rollout_and_trainer_give_the_stock_log_probs(model_type, tmp_path):
         log_probs, entropy = (t.detach() for t in plain.log_probs_and_entropy(stock, prompt, response, 0.6))
         np.testing.assert_allclose(ours["log_probs"][row], log_probs, atol=1e-4)
         np.testing.assert_allclose(ours["entropy"][row], entropy, atol=1e-4)
-        np.testing.assert_allclose(drawn[row].log_probs, log_probs, atol=1e-4)
+        np.testing.assert_allclose(drawn[row].columns["rollout_log_probs"], log_probs, atol=1e-4)
 
 
 @pytest.mark.parametrize("rows", [1, 2])

@@ -6,7 +6,7 @@ from tests.engine.test_architectures import engine_for, requests
 from tests.tiny import save_model
 from verl_lite.config.plan import PassPlan
 from verl_lite.config.roles import OptimConfig
-from verl_lite.engine.flops import FlopCounter, peak_flops
+from verl_lite.models.flops import FlopCounter, peak_flops
 
 
 @pytest.mark.parametrize("window", [None, 4])

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from verl_lite.engine import kernels
-from verl_lite.engine.cpu_attention import WORTH_HALVING
-from verl_lite.engine.segments import Segments
+from verl_lite.attention import kernels
+from verl_lite.attention.cpu import WORTH_HALVING
+from verl_lite.attention.segments import Segments
 
 CPU = torch.device("cpu")
 LONG = 2 * WORTH_HALVING + 89

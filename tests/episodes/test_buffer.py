@@ -9,9 +9,9 @@ import pytest
 from tests.runs import ACTOR, ahead
 from verl_lite import load_config
 from verl_lite.config.plan import make_plan
+from verl_lite.data.prompt_queue import PromptQueue
 from verl_lite.data.sampler import PromptSampler
 from verl_lite.episodes.buffer import Buffer
-from verl_lite.run.prompt_queue import PromptQueue
 
 ROWS, EPOCHS = 30, 3
 
@@ -23,16 +23,17 @@ def plan_for(batch, batches_ahead, bound, strategy="wait", sync_every=1):
     return make_plan(load_config([*settings, *ahead("separate_async", batches_ahead)]))
 
 
-def new_queue(state=None):
-    queue = PromptQueue(PromptSampler(ROWS, True, 0))
+def new_queue(state=None, epochs=None):
+    queue = PromptQueue(PromptSampler(ROWS, True, 0), epochs)
     if state:
         queue.restore(json.loads(state))
     return queue
 
 
-def finish(groups):
+def finish(buffer, groups):
     for group in groups:
         group.progress.generated = group.progress.rewarded = True
+    buffer.newly_finished()
 
 
 def wait_for_a_step(buffer, step, version, draw):
@@ -41,7 +42,7 @@ def wait_for_a_step(buffer, step, version, draw):
         buffer.admit(step, version)
         running = [group for group in buffer.groups if not group.progress.rewarded]
         assert running, "The step would wait for ever"
-        finish([draw.choice([group for group in running if group.draw.row % 5] or running)])
+        finish(buffer, [draw.choice([group for group in running if group.queued.row % 5] or running)])
     return groups
 
 
@@ -67,7 +68,7 @@ def test_the_bound_always_holds_and_each_prompt_is_trained_once_across_kills(see
         assert len(buffer.groups) <= plan.rollout.prompts_ahead
         if draw.random() < 0.5:
             saved = json.dumps(queue.state()), step
-    draws = [group.draw for groups in trained for group in groups]
+    draws = [group.queued for groups in trained for group in groups]
     assert Counter(one[:2] for one in draws) == Counter((row, epoch) for row in range(ROWS) for epoch in range(EPOCHS))
     assert len({one[2:] for one in draws}) == len(draws) and queue.pending == []
 
@@ -75,31 +76,31 @@ def test_the_bound_always_holds_and_each_prompt_is_trained_once_across_kills(see
 def test_a_step_takes_the_oldest_ready_groups_and_waits_only_at_the_bound():
     buffer = Buffer(plan_for(2, 2, bound=3), new_queue(), 99, 2, filters=False)
     slow, *others = buffer.admit(1, 0)
-    finish(others)
+    finish(buffer, others)
     assert buffer.take(1) == others[:2]
-    finish(buffer.admit(2, 1))
+    finish(buffer, buffer.admit(2, 1))
     assert buffer.take(2) == others[2:4]
-    finish(buffer.admit(3, 2))
+    finish(buffer, buffer.admit(3, 2))
     assert buffer.take(3) is None
-    finish([slow])
+    finish(buffer, [slow])
     assert buffer.take(3) == [slow, others[4]]
 
 
 def test_with_drop_a_step_never_waits_for_an_old_group():
     buffer = Buffer(plan_for(2, 1, 2, "drop"), new_queue(), 99, 2, filters=False)
     slow, *others = buffer.admit(1, 0)
-    finish(others)
+    finish(buffer, others)
     for step in (1, 2):
         assert buffer.too_old(step) == [] and buffer.take(step)
-        finish(buffer.admit(step + 1, step))
+        finish(buffer, buffer.admit(step + 1, step))
     assert buffer.too_old(3) == [slow]
 
 
-def test_an_epoch_is_not_used_up_while_one_of_its_prompts_is_pending():
-    queue = new_queue()
-    queue.draw(ROWS, 1)
-    queue.draw(ROWS, 2)
-    queue.settle(set(queue.pending[1:]))
-    assert not queue.has_used_up(1)
-    queue.settle(set(queue.pending))
-    assert queue.has_used_up(1)
+def test_nothing_is_drawn_after_the_last_epoch_and_a_step_needs_a_whole_batch():
+    buffer = Buffer(plan_for(10, 9, bound=10), new_queue(epochs=1), 99, 10, filters=False)
+    groups = buffer.admit(1, 0)
+    assert sorted(group.queued.row for group in groups) == list(range(ROWS))
+    buffer.remove(groups[10:])
+    assert buffer.admit(1, 0) == [] and not buffer.has_run_dry()
+    buffer.remove(groups[:1])
+    assert buffer.has_run_dry()

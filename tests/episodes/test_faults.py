@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -19,6 +20,11 @@ pytestmark = pytest.mark.long
 SEPARATE = (*VARIED, *ahead("separate_async", 2), f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=0.1")
 ONE_EPOCH = ("trainer.total_training_steps=null", "trainer.total_epochs=1", "data.train_max_samples=48")
 IMPATIENT = "watchdog.stall_timeout_s=5"
+
+
+@pytest.fixture(scope="module")
+def train(train):
+    return partial(train, on_ray=True)
 
 
 def blamed(folder):

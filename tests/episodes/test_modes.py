@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.episodes.versions import assert_each_token_has_its_versions_log_prob, record_trajectories
+from tests.episodes.versions import assert_each_token_has_its_versions_log_prob, record_sequences
 from tests.planted import plant
 from tests.runs import ACTOR, ASYNC_MODES, MODEL, ROLLOUT, VARIED, ahead, relative_gap
 from tests.tiny import save_moe_with_a_router_bias
@@ -70,7 +70,7 @@ def test_with_drop_a_stale_group_is_replaced_and_counted(train):
 
 @pytest.mark.parametrize("mode", ASYNC_MODES)
 def test_a_paused_response_goes_on_under_new_weights_and_no_stale_key_is_used(mode, train, tiny, monkeypatch):
-    taken = record_trajectories(monkeypatch)
+    taken = record_sequences(monkeypatch)
     settings = [*VARIED, "data.max_response_length=60", f"{ROLLOUT}.max_num_seqs=24", "trainer.save_freq=1"]
     run = train(*settings, *ahead(mode, 3), steps(4), f"{ROLLOUT}.ignore_eos=true")
     assert_each_token_has_its_versions_log_prob(taken, run, tiny.model, tolerance=1e-4)

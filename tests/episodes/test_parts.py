@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,9 +9,11 @@ import torch
 
 from tests.runs import ROOT
 from verl_lite.batch import Batch
+from verl_lite.batch.context import Context, Media
 from verl_lite.batch.partition import balance
 from verl_lite.episodes.collate import collate
-from verl_lite.episodes.trajectory import Group, Trajectory
+from verl_lite.episodes.episode import Episode, Group, TokenSequence
+from verl_lite.utils.pictures import Picture
 from verl_lite.workers.buckets import Buckets, describe_tensors
 
 WRONG_CALLS = """
@@ -23,7 +24,7 @@ from verl_lite.workers.group import Models
 def step(models: Models, batch: Batch, metrics: StepMetrics) -> None:
     reveal_type(models.reference.compute_log_prob(batch))
     metrics.measure("values", models.critic.compute_values, batch.columns)
-    metrics.measure("update_actor", models.actor.update, batch, 0.1)
+    metrics.measure("update_actor", models.actor.update, batch)
     models.reward_model.update(batch, 0.1)
 """
 
@@ -41,12 +42,16 @@ def test_tensors_of_any_size_and_type_come_out_of_the_buckets_whole(bucket_bytes
 
 
 def test_rows_of_one_group_with_other_contexts_share_a_baseline_and_no_prefix():
-    def trajectory(*context):
+    def episode(*contexts):
         one = np.ones(1, int)
-        return Trajectory(SimpleNamespace(ids=np.array(context)), one, one, one, one, "", "stop")
+        return Episode(None, [TokenSequence(context, one, one, {}) for context in contexts], "", "stop")
 
-    batch = collate([Group(None, 0, None, [trajectory(3), trajectory(3, 4), trajectory(3)])] * 2)
-    assert (batch["group"].tolist(), batch["prefix"].tolist()) == ([0, 0, 0, 1, 1, 1], [0, 1, 0, 2, 3, 2])
+    plain, longer = Context(np.array([3])), Context(np.array([3, 4]))
+    cat, dog = (Context(np.array([3, 4]), (Media(1, 2, Picture(digest, (1, 1), "")),)) for digest in (b"cat", b"dog"))
+    batch = collate([Group(None, 0, None, [episode(plain), episode(longer, cat), episode(dog, plain)])] * 2)
+    assert batch["group"].tolist() == [0] * 5 + [1] * 5
+    assert batch["episode"].tolist() == [0, 1, 1, 2, 2, 3, 4, 4, 5, 5]
+    assert batch["prefix"].tolist() == [0, 1, 2, 3, 0, 4, 5, 6, 7, 4]
     with pytest.raises(KeyError, match="advantage"):
         batch.select("group", "advantage")
 

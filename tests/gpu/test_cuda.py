@@ -12,12 +12,13 @@ from tests.kernels.devices import CUDA, ON_A_GPU
 from tests.rollout.engines import assert_as_expected, groups, rollout_on
 from tests.runs import ACTOR, MODEL, ROLLOUT, VARIED, ahead, relative_gap
 from tests.tiny import save_model
-from verl_lite import WorkerError
+from verl_lite import WorkerError, load_config
 from verl_lite.controller import RayWorkerGroup, WatchdogConfig, register
-from verl_lite.engine import flops, kernels
-from verl_lite.rollout.graphs import CudaGraphs
+from verl_lite.doctor.examination import Examination
+from verl_lite.models import flops
+from verl_lite.rollout.hf.graphs import CudaGraphs
+from verl_lite.rollout.hf.trials import FastPaths
 from verl_lite.rollout.interface import Sampling, generate
-from verl_lite.rollout.trials import FastPaths
 
 pytestmark = [*ON_A_GPU, pytest.mark.usefixtures("two_gpus")]
 ONE_STEP = (*VARIED, "trainer.total_training_steps=1", "trainer.save_freq=1", f"{ACTOR}.optim.clip_grad=1e9")
@@ -33,23 +34,11 @@ def train_on_gpu(train, caplog):
     assert [record.message for record in caplog.get_records("call") if " is off" in record.message] == []
 
 
-@pytest.mark.parametrize("kernel", [kernels.torch_varlen, kernels.flash_attn])
-def test_a_librarys_kernel_agrees_with_sdpa_on_shared_prompts_and_windows(kernel):
-    if kernel is kernels.flash_attn and not find_spec("flash_attn"):
-        pytest.skip("flash-attn is not installed")
-    assert kernels.gap_to_sdpa(kernel, CUDA, torch.bfloat16, kernels.AttentionTraits(64)) < 0.03
-
-
-def test_nccl():
-    class Summer:
-        @register()
-        def total(self):
-            value = torch.ones(1, device="cuda")
-            dist.all_reduce(value)
-            return value.item()
-
-    with RayWorkerGroup({"role": Summer}, workers_per_node=2, device="cuda") as group:
-        assert group["role"].total() == [2, 2]
+def test_the_doctors_checks(tmp_path):
+    """Each fast path and offload against the plain path, every collective, each engine, and a killed rank."""
+    results = list(Examination(load_config(["trainer.device=cuda", "trainer.n_gpus_per_node=2"]), tmp_path).results())
+    print(*results, sep="\n")
+    assert [str(result) for result in results if result.status != "pass"] == [] and len(results) >= 19
 
 
 class Lagging:

@@ -11,8 +11,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from verl_lite.engine.segments import TILE, Segments
-from verl_lite.triton_kernels import logits, packed_attention, paged_attention
+from tests.simulated.cards import SHARED_KIB
+from verl_lite.attention.segments import TILE, Segments
+from verl_lite.triton_kernels import common, logits, packed_attention, paged_attention
 
 # Head size, precision and soft cap. The last has chunks in place of a sliding window.
 SHAPES = [
@@ -24,6 +25,7 @@ SHAPES = [
 
 
 def build_instead_of_launching(architecture):
+    common.shared_memory = lambda _: SHARED_KIB[architecture] << 10
     target, run = GPUTarget("cuda", architecture, 32), triton.JITFunction.run
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
@@ -33,6 +35,7 @@ def build_instead_of_launching(architecture):
         built = run(kernel, *args, grid=grid, warmup=True, **kwargs)
         facts = {"kernel": f"{kernel.fn.__module__}.{kernel.fn.__name__}", "triton": triton.__version__}
         facts |= {"cubin_bytes": len(built.asm["cubin"]), "shared_bytes": built.metadata.shared}
+        facts |= {"size": kwargs.get("SIZE"), "wgmma": "wgmma" in built.asm["ptx"]}
         print(json.dumps(facts | {"wide_copies": ", 0x10" in built.asm["ptx"]}))
 
     triton.JITFunction.run = build

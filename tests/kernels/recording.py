@@ -46,7 +46,7 @@ class Recording(TorchDispatchMode):
 
 
 def record(step):
-    """It stands in for `rollout.graphs.CudaGraphs`."""
+    """It stands in for `rollout.hf.graphs.CudaGraphs`."""
     with Waits() as waits, Recording() as recording:
         step()
     if waits.count:

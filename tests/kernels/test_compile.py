@@ -14,11 +14,11 @@ from tests.tiny import save_model
 from verl_lite.batch import Batch, Ragged
 from verl_lite.config.plan import PassPlan
 from verl_lite.config.roles import ModelConfig, OptimConfig
-from verl_lite.engine import compiler
+from verl_lite.devices import compiler
 from verl_lite.engine.engine import FILLER, Engine, EngineSpec
 from verl_lite.engine.heads import PolicyHead
+from verl_lite.rollout.hf.trials import FastPaths
 from verl_lite.rollout.interface import Sampling, generate
-from verl_lite.rollout.trials import FastPaths
 
 pytestmark = on_each_device
 SHAPE = {"num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.1}

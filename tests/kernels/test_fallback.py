@@ -12,15 +12,15 @@ from tests import plain
 from tests.kernels.recording import record
 from tests.kernels.test_compile import batch_of
 from tests.rollout.engines import CPU, assert_as_expected, groups, rollout_on
-from verl_lite import progress
 from verl_lite.config.plan import PassPlan
 from verl_lite.config.roles import ModelConfig, OptimConfig
-from verl_lite.engine import compiler
+from verl_lite.devices import compiler
+from verl_lite.devices.fast_path import FastPath
 from verl_lite.engine.engine import Engine, EngineSpec
-from verl_lite.engine.fast_path import FastPath
 from verl_lite.engine.heads import PolicyHead
+from verl_lite.rollout.hf.trials import FastPaths
 from verl_lite.rollout.interface import Sampling, generate
-from verl_lite.rollout.trials import FastPaths
+from verl_lite.utils import progress
 
 pytestmark = pytest.mark.kernels
 KERNELS = "verl_lite.triton_kernels"
@@ -64,8 +64,8 @@ def gradient_norm(tiny, **fast):
         (f"{KERNELS}.packed_attention.backward", lambda _, *inputs: [t * 1 for t in inputs[:3]], "training", DISAGREES),
         (f"{KERNELS}.logits.accumulate", raising, "log-probs", RAISES),
         (f"{KERNELS}.logits.gradient", lambda logits, *_: logits * torch.nan, "log-probs", DISAGREES),
-        ("verl_lite.engine.compiler.BACKEND", raising, "torch.compile", RAISES),
-        ("verl_lite.engine.compiler.BACKEND", miscompiling, "torch.compile", DISAGREES),
+        ("verl_lite.devices.compiler.BACKEND", raising, "torch.compile", RAISES),
+        ("verl_lite.devices.compiler.BACKEND", miscompiling, "torch.compile", DISAGREES),
     ],
 )
 def test_in_training(target, fault, name, cause, tiny, monkeypatch, caplog):
@@ -83,7 +83,7 @@ def test_a_compiled_layer_that_fails_in_the_middle_of_an_update(tiny, monkeypatc
         graph = compiled(function)
         return lambda *args, **kwargs: raising() if next(calls) == 8 else graph(*args, **kwargs)
 
-    monkeypatch.setattr("verl_lite.engine.layers.compile_whole", failing_once)
+    monkeypatch.setattr("verl_lite.engine.layer_runner.compile_whole", failing_once)
     assert gradient_norm(tiny, compile=True, recompute=True) == pytest.approx(gradient_norm(tiny), rel=1e-4)
     assert len(warned(caplog)) == 1 and next(calls) == 10
 
@@ -106,8 +106,8 @@ ALL = ["Triton attention", "compiled layers", "compiled sampling", "CUDA graphs"
     [
         (f"{KERNELS}.paged_attention.attend", raising, [], RAISES),
         (f"{KERNELS}.paged_attention.attend", lambda query, *_: query * 1, [], DISAGREES),
-        ("verl_lite.engine.compiler.BACKEND", raising, ALL[:1], RAISES),
-        ("verl_lite.engine.compiler.BACKEND", miscompiling, ALL[:1], DISAGREES),
+        ("verl_lite.devices.compiler.BACKEND", raising, ALL[:1], RAISES),
+        ("verl_lite.devices.compiler.BACKEND", miscompiling, ALL[:1], DISAGREES),
     ],
 )
 def test_in_decoding(target, fault, left, cause, tiny, monkeypatch, caplog):
@@ -123,7 +123,9 @@ def test_in_decoding(target, fault, left, cause, tiny, monkeypatch, caplog):
     [
         pytest.param(raising, RAISES, id="at the capture"),
         pytest.param(lambda step: lambda: None, DISAGREES, id="a graph that does nothing"),
-        pytest.param(lambda step: partial(step.args[0].drawn.fill_, -1), "drew no token", id="one that ends every row"),
+        pytest.param(
+            lambda step: partial(step.args[0].outputs.fill_, -1), "drew no token", id="one that ends every row"
+        ),
         pytest.param(lambda step: failing_from_call(5, record(step)), RAISES, id="in a later burst"),
     ],
 )

@@ -10,10 +10,11 @@ from tests.kernels.devices import CUDA, on_each_device
 from tests.kernels.recording import Waits, record
 from tests.rollout.engines import assert_as_expected, drain, groups, rollout_on, tokens_of, weights_of
 from tests.tiny import save_model
-from verl_lite.engine.memory import GIB
-from verl_lite.rollout.graphs import CudaGraphs
+from verl_lite.batch import Context
+from verl_lite.devices.memory import GIB
+from verl_lite.rollout.hf.graphs import CudaGraphs
+from verl_lite.rollout.hf.trials import FastPaths
 from verl_lite.rollout.interface import Request, Sampling, generate
-from verl_lite.rollout.trials import FastPaths
 
 pytestmark = on_each_device
 SMALL = {"num_key_value_heads": 1, "num_attention_heads": 2, "initializer_range": 0.1}
@@ -29,14 +30,14 @@ class Counting:
 
 
 def test_rows_finish_and_join_across_a_sleep_and_new_weights(device, tmp_path, monkeypatch):
-    monkeypatch.setattr("verl_lite.rollout.pooled_decoder.BURST", 4)
+    monkeypatch.setattr("verl_lite.rollout.hf.pooled_decoder.BURST", 4)
     monkeypatch.setattr("verl_lite.triton_kernels.paged_attention.MOST_SPLITS", 2)
     folders = [save_model(tmp_path / str(seed), seed=seed, **SMALL) for seed in (0, 1)]
     models, capture = [plain.load(folder) for folder in folders], Counting(device)
     rollout = rollout_on(folders[0], FastPaths(True, device == CUDA, capture), device, max_num_seqs=9)
     assert "CUDA graphs" in rollout.fast_paths
     requests = groups(Sampling(11, (1,), temperature=1.5))
-    late = [Request(20, np.array([5, 6]), Sampling(6, temperature=0), 0)]
+    late = [Request(20, Context(np.array([5, 6])), Sampling(6, temperature=0), 0)]
 
     rollout.add(requests)
     completions = rollout.step()
@@ -50,7 +51,9 @@ def test_rows_finish_and_join_across_a_sleep_and_new_weights(device, tmp_path, m
 
     assert_as_expected(requests + late, completions, models)
     assert {one.finish_reason for one in completions} == {"stop", "length", "abort"}
-    assert any(set(one.versions) == {0, 1} for one in completions) and all(one.isnan().all() for one in taken)
+    assert any(set(one.columns["rollout_versions"]) == {0, 1} for one in completions) and all(
+        one.isnan().all() for one in taken
+    )
     assert capture.captures == 2  # One for 8 rows, and one for 16.
     rollout.load_weights(weights_of(models[0], device), version=0)
     assert tokens_of(generate(rollout, requests[:3])) == tokens_of(generate(rollout_on(folders[0]), requests[:3]))

@@ -7,13 +7,13 @@ import torch
 
 from tests.engine.test_kernels import lay_out
 from tests.kernels.devices import half_precision, on_each_device
-from verl_lite.engine import kernels
-from verl_lite.engine.fast_path import relative_gap
+from verl_lite.attention import kernels
+from verl_lite.attention.segments import Segments
+from verl_lite.attention.varlen import AttentionOptions, soft_cap
+from verl_lite.devices.fast_path import relative_gap
 from verl_lite.engine.logits import LogitOptions, read_hidden_states, read_logits
-from verl_lite.engine.segments import Segments
-from verl_lite.engine.varlen import AttentionOptions, soft_cap
-from verl_lite.rollout.kv_pool import LayerCache
-from verl_lite.rollout.pool_attention import TorchAttention, TritonAttention
+from verl_lite.rollout.hf.kv_pool import LayerCache
+from verl_lite.rollout.hf.pool_attention import TorchAttention, TritonAttention
 
 pytestmark = on_each_device
 SINKS = {"sinks": True}

@@ -7,6 +7,11 @@ ONE_STEP = (*VARIED, "trainer.total_training_steps=1", "trainer.save_freq=1", f"
 
 @pytest.fixture
 def one_step(train, tiny):
-    return lambda model, *more, workers=2: train(
-        *ONE_STEP, f"data.train_files={tiny.folder}/uneven.jsonl", f"{MODEL}.path={model}", *more, workers=workers
+    return lambda model, *more, workers=2, **how: train(
+        *ONE_STEP,
+        f"data.train_files={tiny.folder}/uneven.jsonl",
+        f"{MODEL}.path={model}",
+        *more,
+        workers=workers,
+        **how,
     )

@@ -11,7 +11,7 @@ from tests.models.families import quantize, save_family
 from tests.runs import ACTOR, MODEL
 from verl_lite.cli.main import main
 from verl_lite.config.roles import ModelConfig
-from verl_lite.engine.loading import load_model_config
+from verl_lite.models.loading import load_model_config
 
 
 def test_ppo_on_a_multimodal_model_resumes_and_its_export_names_the_base_that_has_the_towers(train, tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""The path of models that cannot be packed: padded batches in training, and cohorts in decoding."""
+"""The path of models that cannot be packed: padded batches in training, and static batches in decoding."""
 
 import numpy as np
 import pytest
@@ -31,7 +31,7 @@ def test_micro_batches_have_similar_lengths_and_count_their_padding():
 
 
 def test_the_gradient_is_the_same_in_small_micro_batches_on_one_worker(one_step, tmp_path):
-    model = save_family(tmp_path, "Qwen3.5")
+    model = save_family(tmp_path, "LFM2")
     assert gradient_gap(one_step(model, f"{ACTOR}.ppo_micro_batch_size_per_gpu=3", workers=1), model) < 1e-4
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -112,7 +113,6 @@ def test_dockers_default_shared_memory(refusal, monkeypatch):
     assert "--shm-size" in refusal() or not machine.SHARED_MEMORY.is_dir()
 
 
-def test_a_model_that_will_not_fit_is_warned_of_without_loading_it(tiny, tmp_path, caplog):
+def test_a_model_that_will_not_fit_is_refused_without_loading_it(refusal):
     huge = f"{MODEL}.override_config={{hidden_size: 65536, intermediate_size: 4000000}}"
-    assert run_preflight(load_config(tiny.overrides(tmp_path, huge))).memory_gib > 20_000
-    assert "may not fit" in caplog.text and "lora_rank" in caplog.text
+    assert re.search(r"does not fit.* needs \d{5}\.\d GiB.*lora_rank", refusal(huge))

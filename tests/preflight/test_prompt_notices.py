@@ -5,7 +5,7 @@ import pytest
 from tests.runs import MODEL
 from verl_lite import load_config
 from verl_lite.errors import DataError
-from verl_lite.preflight import check_inputs
+from verl_lite.preflight import load_inputs
 
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}<|im_end|>{% endfor %}<think>"
 INST = "{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}"
@@ -27,7 +27,7 @@ def notices(tiny, tmp_path, caplog):
             "reward.custom_reward_function.name=compute_score",
         ]
         caplog.clear()
-        check_inputs(load_config(tiny.overrides(tmp_path / "run", *settings, *overrides)))
+        load_inputs(load_config(tiny.overrides(tmp_path / "run", *settings, *overrides)))
         return [message for message in caplog.messages if "max_prompt_length" not in message]
 
     return check

@@ -6,17 +6,21 @@ import subprocess
 import sys
 from contextlib import chdir
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from transformers import AutoModelForSequenceClassification
 
-from tests.agents.chat import save_chat_model
+from tests.agents.chat import MULTI_TURN, save_chat_model
+from tests.pictures.families import noise, save_vision_model
 from tests.runs import ACTOR, MODEL, ROLLOUT, ROOT, Run
 from tests.tiny import save_model
 from verl_lite.cli.main import main
+from verl_lite.utils.pictures import bytes_of_image
 
 RECIPES = ROOT / "recipes"
-SCRIPTS = sorted(str(path.relative_to(RECIPES)) for path in [*RECIPES.glob("*.sh"), RECIPES / "own_task" / "run.sh"])
-SCRIPTS.remove("common.sh")
+SCRIPTS = sorted(str(path.relative_to(RECIPES)) for path in RECIPES.glob("*.sh") if path.name != "common.sh")
+SCRIPTS += ["own_task/run.sh", "own_agent/run.sh", "shapes/run.sh"]
 # Hands the trainer's arguments back, so that warm workers can run them. All else goes to Python.
 PYTHON = f"""#!/bin/sh
 [ "$2" = verl_lite.main_ppo ] || exec {sys.executable} "$@"
@@ -35,6 +39,9 @@ def assets(tmp_path_factory):
     rows = [{"question": f"What is {number} + 1?", "answer": f"#### {number + 1}"} for number in range(16)]
     for split in ("train", "test"):
         (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        diagrams = [{"problem": "<image>x?", "answer": "1", "images": [bytes_of_image(noise(0))]}] * 4
+        pq.write_table(pa.Table.from_pylist(diagrams), folder / f"{split}-00000-of-00001.parquet")
+    save_vision_model(folder / "vision", "SmolVLM")
     (folder / "varied.py").write_text(VARIED_REWARD)
     (folder / "python").write_text(PYTHON)
     (folder / "python").chmod(0o755)
@@ -55,15 +62,19 @@ def scaled_down(script, assets):
     if script == "dapo.sh":  # Its filter needs a reward that a random model sometimes earns.
         settings += ["data.gen_batch_size=8", "reward.reward_kwargs.overlong_buffer_cfg.len=2"]
         settings += [f"reward.custom_reward_function.path={assets}/varied.py"]
-    if "calculator" in script:
-        settings += [f"{MODEL}.path={assets}/chat", "data.max_prompt_length=200"]
+    if script in ("geo3k.sh", "shapes/run.sh"):
+        settings += [f"{MODEL}.path={assets}/vision", "data.max_prompt_length=200", "data.val_max_samples=4"]
+    if script == "own_agent/run.sh":
+        settings += ["data.val_max_samples=2", f"{MULTI_TURN}.num_workers=1"]
+    if "calculator" in script or script == "own_agent/run.sh":
+        settings += [f"{MODEL}.path={assets}/chat", "data.max_prompt_length=200", f"{MULTI_TURN}.format=hermes"]
     return settings
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_it_passes_the_check_at_full_size_and_trains_when_scaled_down(script, assets, train_as_given, tmp_path):
     odd = "trainer.project_name='two words, $HOME'"
-    run_recipe(script, odd, folder=tmp_path, PYTHON=assets / "python", GSM8K_SOURCE=assets)
+    run_recipe(script, odd, folder=tmp_path, PYTHON=assets / "python", GSM8K_SOURCE=assets, GEO3K_SOURCE=assets)
     arguments = (tmp_path / "arguments").read_text().split("\0")[:-1]
     assert arguments[0] == "--config-name" and arguments[-1] == odd
     assert main(["check", "--config-only", *arguments]) == 0

@@ -16,7 +16,8 @@ from verl_lite.report.series import Series
 def configure(folder, lr, seed):
     trainer = {"seed": seed, "default_local_dir": str(folder), "experiment_name": folder.name}
     folder.mkdir(exist_ok=True)
-    (folder / "config.yaml").write_text(json.dumps({"trainer": trainer, "optim": {"lr": lr, "log": f"{folder}/log"}}))
+    others = {"optim": {"lr": lr, "log": f"{folder}/log"}, "data": {"template_date": f"2025-01-0{seed}"}}
+    (folder / "config.yaml").write_text(json.dumps({"trainer": trainer} | others))
     return folder
 
 
@@ -88,7 +89,7 @@ def test_a_group_shows_each_response_best_first_and_turn_by_turn(tmp_path):
 
 
 def test_a_run_records_whole_groups_with_the_advantages_it_trained_on(train, monkeypatch):
-    monkeypatch.setattr("verl_lite.run.recorder.WHOLE_GROUPS_KEPT", 2)
+    monkeypatch.setattr("verl_lite.trainer.recorder.WHOLE_GROUPS_KEPT", 2)
     run = train(*VARIED, "trainer.total_training_steps=6")
     samples = run.lines("samples.jsonl")
     assert len(samples) == 12 and [sample["step"] for sample in samples if "group" in sample] == [1, 2, 4, 6]

@@ -14,9 +14,10 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=1
 
 # The spellings on a line are one answer.
 SAME = r"""
-\frac{1}{2} ; \dfrac12 ; \tfrac 1 2 ; \frac1{2} ; 1/2 ; 0.5 ; .50 ; ½ ; 2^{-1} ; \\frac{1}{2} ; \sin 30^\circ ; 50\%
+\frac{1}{2} ; \dfrac12 ; \tfrac 1 2 ; \frac1{2} ; 1/2 ; 0.5 ; .50 ; ½ ; \\frac{1}{2} ; 50\%
+0.75 ; 6/8 ; \frac{75}{100} ; 7.5 \times 10^{-1}
 1000 ; 1,000 ; 1{,}000 ; 1,\!000 ; 1\,000 ; 1 000 ; 10^3 ; 1e3 ; 10**3 ; \$1,000.00 ; 1 \text{ thousand} ; 10³
--\frac{3}{2} ; \frac{-3}{2} ; -1\frac{1}{2} ; -1 1/2 ; -1.5 ; \left(-\frac32\right) ; \sqrt[3]{-27/8}
+-\frac{3}{2} ; \frac{-3}{2} ; -1\frac{1}{2} ; -1 1/2 ; -1.5 ; \left(-\frac32\right)
 0.1\overline{6} ; \frac{1}{6}
 0.\overline{36} ; 4/11
 1e-05 ; 0.00001 ; 1 \times 10^{-5}
@@ -26,9 +27,8 @@ SAME = r"""
 12 \text{ ways} ; 12 different ways ; \textbf{12} ; \mathbf{12} ; \text{12} ; 12. ; **12** ; 12\text{.} ; n = 12
 2\sqrt{2} ; \sqrt8 ; \frac{4}{\sqrt 2} ; 2^{3/2} ; 2√2 ; sqrt(8) ; 2\sqrt2 \approx 2.83
 \sqrt{3+2\sqrt2} ; 1+\sqrt{2}
-\frac{\pi}{2} ; \frac12\pi ; pi/2 ; 0.5π ; \arcsin 1 ; \cos^{-1}(0)
-0 ; \sin\pi ; \sqrt2\sqrt3-\sqrt6 ; -0 ; e^{i\pi}+1
-3 ; \log_2 8 ; \log_28 ; \ln e^3 ; \lfloor\pi\rfloor ; |-3| ; \binom{3}{1} ; 3!/2 ; \lfloor\sqrt[3]{27}\rfloor
+\frac{\pi}{2} ; \frac12\pi ; pi/2 ; 0.5π
+0 ; -0
 2^{2024}-1 ; -1+4^{1012}
 9^{9^{9^9}} ; 9^{9^{9^{9}}} ; (9)^{9^{9^9}}
 6+9i ; 9i + 6 ; 3(2+3\mathrm{i})
@@ -56,8 +56,37 @@ y = 2x+3 ; 2x - y + 3 = 0 ; 2y=4x+6
 4:30 \text{ p.m.} ; 4:30 PM
 \triangle ABC ; \triangle{ABC}
 \mathbb{R} ; \mathbb R ; (-\infty, \infty)
-72 ; 2^{3}3^{2} ; \angle A = 72^\circ ; 72^{\text{nd}}
+72 ; \angle A = 72^\circ ; 72^{\text{nd}}
 7 ; \overline{AB} = 7
+\{1,2,5,6\} ; \{1,5\}\cup\{2,6\} ; \{6,1,2\} \cup \{2,5\} \cup \emptyset
+(0,1) \cup \{2,3\} ; \{3\} \cup (0,1) \cup \{2\}
+\$5 ; 5 ; 5 \text{ dollars} ; \$5.00 ; \$5 \text{ dollars}
+\$5 ; \$5 \text{ per hour} ; 5 \text{ per hour}
+\$5 ; \$5 \text{ in total} ; 5 \text{ in total}
+£2 \text{ million} ; 2 \text{ million pounds} ; 2000000
+5¢ ; 5 \text{ cents} ; 5
+150\% ; 150
+"""
+# The first on a line is a value. The others are calculations that give it.
+RESTATED = r"""
+97406784 ; 123456 \times 789 ; 789 \cdot 123456 ; (123456)(789) ; 97406000 + 784 ; 97406785 - 1 ; 123456x \cdot 789/x
+123456 ; 97406784/789 ; \frac{97406784}{789} ; 97406784 : 789 ; 987648 \div 8 ; \sqrt{15241383936} ; n = 123455 + 1
+123000 ; 123 \times 1000 ; \frac{246 \cdot 500}{1} ; (120 + 3) \text{ thousand}
+\frac{1}{2} ; 2^{-1} ; \sin 30^\circ ; \frac13 + \frac16 ; \frac23 \cdot \frac34 ; \frac{2/3}{4/3} ; (20+30)\%
+-\frac{3}{2} ; \sqrt[3]{-27/8}
+\frac{\pi}{2} ; \arcsin 1 ; \cos^{-1}(0) ; \pi - \frac{\pi}{2}
+0 ; \sin\pi ; \sqrt2\sqrt3-\sqrt6 ; e^{i\pi}+1
+3 ; \log_2 8 ; \log_28 ; \ln e^3 ; \lfloor\pi\rfloor ; |-3| ; \binom{3}{1} ; 3!/2 ; \lfloor\sqrt[3]{27}\rfloor
+72 ; 2^{3}3^{2} ; 8 \times 9 \text{ cm}
+5\sqrt2 ; \sqrt8 + \sqrt{18} ; 10 \sin 45^\circ
+25\pi ; \pi \cdot 5^2 ; 5\pi \cdot 5
+1+3i ; (1+i)(2+i) ; (2+i) + (2i-1)
+3+2\sqrt2 ; (1+\sqrt2)^2
+(7, 2) ; (3+4, 2) ; x = 3+4, y = 2
+x < 7 ; x < 3+4
+7x ; (3+4)x
+\textbf{(C)}\ 12 ; 3 \times 4
+0.3333333333333333 ; \frac16 \cdot 2
 """
 # No two spellings on a line are the same answer.
 DIFFERENT = r"""
@@ -92,6 +121,9 @@ x^2 - 1 = 0 ; 0 ; x = 1
 |x|+|y| ; |x+y| ; |xy| ; xy ; |x|+|z| ; |x+z|
 x>1 \text{ and } x<3 ; x>1 \text{ or } x<3
 \overline{AB} ; \overline{BA} ; \overline{12} ; 12
+\$5 ; 5 \text{ cents} ; €5 ; £5 ; 5\% ; 5 \text{ cm}
+\$5 ; 5¢
+\{1,5\}\cup\{2,6\} ; \{1,5\} ; \{1,2,5\} ; \{1,2,5,6,7\}
 """
 
 
@@ -104,6 +136,19 @@ def test_spellings_of_one_answer_match(line):
 def test_different_answers_never_match(line):
     pairs = combinations(line.split(" ; "), 2)
     assert [(a, b) for a, b in pairs if same_answer(a, b) or same_answer(b, a)] == []
+
+
+@pytest.mark.parametrize("line", RESTATED.strip().splitlines())
+def test_a_calculation_is_no_answer_where_the_truth_is_worked_out(line):
+    value, *calculations = line.split(" ; ")
+    assert [one for one in calculations if same_answer(one, value)] == []
+    if not value.startswith("0.3"):  # Only a truth counts as a rounded float.
+        assert [one for one in calculations if not same_answer(value, one)] == []
+
+
+def test_a_percentage_is_a_hundredth_only_of_a_truth_that_can_be_a_share():
+    truths = {"1800%": "18", "1850%": "18.5", "100%": "1", "40%": "0.4", "18%": "18", "1.5": "150%"}
+    assert [answer for answer in truths if not same_answer(answer, truths[answer])] == ["1800%", "1850%"]
 
 
 def test_a_ground_truth_that_a_program_rounded_matches_its_exact_value():

@@ -151,14 +151,16 @@ def test_callables_from_python(train, tiny, tmp_path, monkeypatch):
 
     factor = 3
     run = fit(
-        [lambda response_ids: factor * len(response_ids), lambda: 1], "reward.custom_reward_function.weights=[1,10]"
+        [lambda response_ids: factor * len(response_ids), lambda: 1],
+        "reward.custom_reward_function.weights=[1,10]",
+        "reward.num_workers=1",
     )
     assert [line["score"] for line in run.responses()] == [
         3 * len(line["response_ids"]) + 10 for line in run.responses()
     ]
     assert run.metrics[0]["reward/lambda_2"] == 1
     with pytest.raises(ConfigError, match="num_workers=0"):
-        fit(in_the_driver)
+        fit(in_the_driver, "reward.num_workers=1")
 
     async def in_a_notebook():
         return fit(in_the_driver, "reward.num_workers=0")

@@ -5,7 +5,6 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from verl_lite.batch import Batch
 from verl_lite.reward.results import read_result
 from verl_lite.trainer.metrics import numeric_extras
 
@@ -41,5 +40,9 @@ def test_no_extra_costs_the_score_or_breaks_a_metric_or_a_dump():
     score, extras = read_result({"score": 1, "exact": Fraction(1, 4), 7: Decimal(2), **odd})
     assert (score, extras["keys"], extras["loop"]) == (1, {"(1, 2)": 3}, ["...", "..."])
     assert json.loads(json.dumps(extras, allow_nan=False, ensure_ascii=False).encode()) == extras
-    series = numeric_extras(Batch({"extras": np.array([extras, extras])}))
+    series = numeric_extras([extras, extras])
     assert {name: values.mean() for name, values in series.items()} == {"exact": 0.25, "7": 2}
+
+
+def test_a_score_past_float32_is_no_score():
+    assert read_result({"score": -1e39}) == "returned the score -1e+39, which is too large for float32"

@@ -179,6 +179,78 @@ def test_search_r1_matches_the_last_tagged_phrase(response, truth, score):
     assert compute_score("searchR1_nq", response, truth) == score
 
 
+MARKED = {
+    "openai/gsm8k": "#### {}",
+    "lighteval/MATH": "\\boxed{{{}}}",
+    "math_dapo": "Answer: {}",
+    "numina_cn_k12": "The answer is {}",
+}
+
+
+def is_right(source, response, truth):
+    result = compute_score(source, response, truth)
+    return bool(result["acc"] if source == "math_dapo" else result)
+
+
+@pytest.mark.parametrize("source", MARKED)
+@pytest.mark.parametrize(
+    ("answer", "truth", "right"),
+    [
+        (r"123456 \times 789", "97406784", False),
+        ("1800%", "18", False),
+        ("5 cents", r"\$5", False),
+        ("5 cents", "$5", False),
+        ("$5", "5 cents", False),
+        ("58 ❌", "58", False),
+        ("58 👎", "58", False),
+        ("5✅8", "58", False),
+        ("> 58", "58", False),
+        ("58 ✅", "58", True),
+        ("✔️ **58** 🎉", "58", True),
+        (r"58 eggs \checkmark", "58", True),
+        ("6/8", "0.75", True),
+        ("220 * 10% = 22", "22", True),
+        ("$5", r"\$5", True),
+        ("$5$", "5 cents", True),
+    ],
+)
+def test_holes_and_decorations(source, answer, truth, right):
+    assert is_right(source, MARKED[source].format(answer), truth) == right
+
+
+@pytest.mark.parametrize(
+    ("source", "response"),
+    [
+        ("numina_cn_k12", "So we get\n\n> **58**"),
+        ("math_dapo", "Final answer:\n\n> **58**"),
+        ("math_dapo", "Answer: > **58**"),
+        ("math_dapo", "> ✅ Final Answer: **58**"),
+        ("openai/gsm8k", "####\n> 58"),
+    ],
+)
+def test_an_answer_may_stand_in_a_block_quote(source, response):
+    assert is_right(source, response, "58") and not is_right(source, response, "57")
+
+
+@pytest.mark.parametrize("source", [*MARKED, "searchR1_nq"])
+@pytest.mark.parametrize(
+    ("response", "right"),
+    [
+        ("<think>Perhaps\n{}\n</think> I cannot tell.", False),
+        ("Perhaps\n{}\n</think> I cannot tell.", False),
+        ("<think>Perhaps\n{}\nor", False),
+        ("[THINK]{}\n[/THINK]No idea.", False),
+        ("<|channel|>analysis<|message|>{}\n<|end|><|start|>assistant<|channel|>final<|message|>No idea.", False),
+        ("<|content_thinking|>{}\n<|end_message|>No idea.<|end_message|>", False),
+        ("<|content_thinking|>Perhaps 3.<|end_message|>{}\n<|end_message|>", True),
+        ("<think>Perhaps 3.</think>{}", True),
+    ],
+)
+def test_only_what_follows_the_reasoning_is_the_answer(source, response, right):
+    answer = MARKED.get(source, "<answer>{}</answer>").format(7)
+    assert is_right(source, response.format(answer), "7") == right
+
+
 COSTLY = {
     "tower": "9^{9^{9^9}}",
     "factorial": "((99!)!)!",

@@ -9,10 +9,12 @@ import pytest
 from tests import plain
 from tests.rollout.engines import assert_as_expected, drain, groups, rollout_on, weights_of
 from tests.tiny import save_model
+from verl_lite.batch.context import Context, Media
 from verl_lite.config.roles import RolloutConfig
-from verl_lite.engine.memory import GIB
-from verl_lite.rollout.hf import cache_bytes
+from verl_lite.devices.memory import GIB
+from verl_lite.rollout.hf.memory import cache_bytes
 from verl_lite.rollout.interface import Request, Sampling, generate
+from verl_lite.utils.pictures import Picture
 
 SLOT_GB = 1024 / GIB  # Two layers' keys and values, for two heads of 32 in fp32.
 
@@ -60,18 +62,32 @@ def test_a_full_pool_makes_rows_wait_or_recomputes_them_and_never_grows_past_its
 @pytest.mark.parametrize("max_num_seqs", [1, 256])
 def test_a_prompt_is_computed_once_for_its_group_and_so_is_a_start_that_prompts_share(max_num_seqs, folders, models):
     system, rollout = np.arange(20) % 7 + 2, rollout_on(folders[0], max_num_seqs=max_num_seqs)
-    requests = [Request(row, np.r_[system, row % 2 + 2, 4, 5], Sampling(3), row) for row in range(8)]
+    requests = [Request(row, Context(np.r_[system, row % 2 + 2, 4, 5]), Sampling(3), row) for row in range(8)]
     counts = tokens_computed(rollout)
     assert_as_expected(requests, generate(rollout, requests), models)
     assert sum(counts) == 20 + 2 * 2 + 8 * 3
 
 
+def test_prompts_with_the_same_placeholders_share_only_what_comes_before_different_media(folders):
+    rollout = rollout_on(folders[0])
+    prompts = [
+        Context(np.arange(12) % 7 + 2, (Media(5, 8, Picture(digest, (1, 1), "")),))
+        for digest in (b"cat", b"cat", b"dog")
+    ]
+    counts = tokens_computed(rollout)
+    generate(rollout, [Request(row, prompt, Sampling(1), row) for row, prompt in enumerate(prompts)])
+    assert sum(counts) == 11 + (11 - 5) + 3
+
+
 @pytest.mark.parametrize("ending", ["length", "abort"])
 def test_a_request_that_extends_an_earlier_one_computes_only_what_is_new(ending, folders, models):
-    rollout, first = rollout_on(folders[0]), Request(0, np.arange(2, 10), Sampling(6), 0, keep_cache=True)
+    rollout, first = rollout_on(folders[0]), Request(0, Context(np.arange(2, 10)), Sampling(6), 0, keep_cache=True)
     rollout.add([first])
     (done,) = drain(rollout) if ending == "length" else rollout.step() + rollout.step() + rollout.abort([0])
-    second, counts = Request(0, np.r_[first.prompt, done.tokens, 3, 4], Sampling(2), 1), tokens_computed(rollout)
+    second, counts = (
+        Request(0, Context(np.r_[first.prompt.tokens, done.tokens, 3, 4]), Sampling(2), 1),
+        tokens_computed(rollout),
+    )
     assert_as_expected([second], generate(rollout, [second]), models)
     assert counts == [2, 1, 1]
     rollout.load_weights(weights_of(models[1]), version=1)
@@ -82,7 +98,7 @@ def test_a_request_that_extends_an_earlier_one_computes_only_what_is_new(ending,
 def test_the_pool_does_not_grow_with_the_number_of_requests(folders):
     rollout = rollout_on(folders[0], max_num_seqs=4)
     prompts = np.random.default_rng(0).integers(10, size=(100, 9))
-    generate(rollout, [Request(row, prompts[row // 2], Sampling(4), row) for row in range(200)])
+    generate(rollout, [Request(row, Context(prompts[row // 2]), Sampling(4), row) for row in range(200)])
     assert len(rollout.decoder.pool.layers[0].keys) <= 1.5 * 4 * 13
 
 
@@ -97,7 +113,7 @@ def test_random_adds_aborts_sleeps_and_new_weights(seed, folders, models):
             prompt = np.array(chance.choice(contexts)[:20] + [8] * chance.randrange(2))
             settings = {"temperature": chance.choice([0, 1, 2]), "top_k": chance.choice([0, 0, 3])}
             sampling = Sampling(chance.randint(1, 40), chance.choice([(), (1,), (1, 5, 6)]), **settings)
-            requests.append(Request(len(requests), prompt, sampling, len(requests), chance.random() < 0.5))
+            requests.append(Request(len(requests), Context(prompt), sampling, len(requests), chance.random() < 0.5))
             rollout.add(requests[-1:])
         elif action == "load":
             if chance.random() < 0.5:
@@ -106,7 +122,7 @@ def test_random_adds_aborts_sleeps_and_new_weights(seed, folders, models):
             rollout.load_weights(weights_of(loaded[-1]), version=len(loaded) - 1)
         else:
             ended = rollout.step() if action == "step" else rollout.abort(chance.sample(range(30), 10))
-            contexts += [[*requests[one.id].prompt, *one.tokens] for one in ended]
+            contexts += [[*requests[one.id].prompt.tokens, *one.tokens] for one in ended]
             completions += ended
     assert_as_expected(requests, completions + drain(rollout), loaded)
 
@@ -117,12 +133,12 @@ def test_new_weights_reach_the_unfinished_requests_and_each_token_has_its_versio
     assert rollout.step() + rollout.step() == []
     rollout.load_weights(weights_of(models[1]), version=1)
     completions = drain(rollout)
-    assert {tuple(one.versions) for one in completions} == {(0, 0, 1, 1, 1)}
+    assert {tuple(one.columns["rollout_versions"]) for one in completions} == {(0, 0, 1, 1, 1)}
     assert_as_expected(requests, completions, models)
 
 
 def test_requests_that_cannot_run_are_refused_whole(folders):
-    rollout, good = rollout_on(folders[0]), Request(0, np.array([2]), Sampling(4), 0)
+    rollout, good = rollout_on(folders[0]), Request(0, Context(np.array([2])), Sampling(4), 0)
     for bad, message in [
         (good, "already a request with the id 0"),
         (replace(good, id=1, prompt=np.array([], int)), "has 0 prompt tokens"),

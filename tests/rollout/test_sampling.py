@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from verl_lite.rollout.sampling import candidates_for, sample
+from verl_lite.rollout.hf.sampling import candidates_for, sample
 
 PROBS = torch.tensor([0.1, 0.4, 0.2, 0.3])
 CASES = [

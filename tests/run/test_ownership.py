@@ -181,7 +181,7 @@ def test_a_released_checkpoint_resumes_on_a_table_that_is_now_read_otherwise(tra
     with pytest.raises(CheckpointError, match="dataset"):
         train(*settings, folder=tmp_path / "run")
     content = json.loads(manifest.read_text())
-    del content["state"]["run"]
+    del content["state"]["run"], content["state"]["version"]
     manifest.write_text(json.dumps(content))
     assert train(*settings, folder=tmp_path / "run").metrics[-1]["step"] == 2 and "misread" in caplog.text
 

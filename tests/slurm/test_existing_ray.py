@@ -9,7 +9,8 @@ from contextlib import closing
 import psutil
 import pytest
 
-from tests.runs import ENDLESS, process_tree, send, wait_until
+from tests.agents.chat import MULTI_TURN, chat_overrides
+from tests.runs import ENDLESS, Run, process_tree, send, wait_until
 from tests.slurm.sandbox import ADDRESSES, Sandbox, require, steps_done
 
 pytestmark = pytest.mark.slurm
@@ -83,6 +84,30 @@ def test_ray_address_puts_even_a_one_node_run_on_the_cluster_and_leaves_it_up(cl
     assert trainer.wait(120) == 0, log.read_text()
     assert steps_done(run) == 2
     assert live_nodes(cluster) == 1
+
+
+# An agent that also tries a key which it has made up.
+PRYING = """
+import urllib.error
+from tests.agents.plain_agents import ask, forgetful
+
+def agent(base_url, api_key, messages, ground_truth):
+    try:
+        ask(base_url, "sk-made-up", messages)
+    except urllib.error.HTTPError as error:
+        return forgetful(base_url, api_key, messages, ground_truth) | {"status": error.code}
+"""
+
+
+def test_agents_run_on_both_nodes_and_need_a_live_key(cluster, second_node, tiny, tmp_path):
+    run, log = Run(tmp_path / "run"), tmp_path / "log"
+    (tmp_path / "prying.py").write_text(PRYING)
+    settings = [*chat_overrides(tmp_path), "reward.custom_reward_function.path=null", "trainer.nnodes=1"]
+    settings += [f"{MULTI_TURN}={{agent: {{path: {tmp_path}/prying.py}}, nodes: all, num_workers: 1}}"]
+    settings += [f"trainer.rollout_data_dir={run.folder}/rollouts"]
+    assert launch(cluster, tiny, run.folder, log, *settings).wait(180) == 0, log.read_text()
+    assert {line["status"] for line in run.responses()} == {401}
+    assert len({line["node"] for line in run.responses()}) == 2
 
 
 def test_a_run_folder_that_is_not_shared_is_refused(cluster, second_node, tiny, tmp_path):

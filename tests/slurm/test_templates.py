@@ -188,3 +188,11 @@ def test_a_node_whose_ray_cannot_start_ends_the_job_with_the_reason(slurm, tmp_p
     assert job.exit_code() == 2, job.log()
     assert "no Ray on this node\nfailed on node2" in job.log()
     assert "Ray started on 0 of 1 node(s)" in job.log().splitlines()[-1]
+
+
+def test_the_doctor_examines_both_nodes(slurm):
+    settings = ["trainer.nnodes=2", "trainer.device=cpu", WITH_WITNESS]
+    job = Job.queued_by(slurm, "python", "-m", "verl_lite", "submit", "--doctor", "--cpus-per-task=1", *settings)
+    assert job.exit_code() == 0, job.log()
+    assert "11 pass, 0 fallback, 0 fail" in job.log()
+    assert [seen_by(slurm, rank)["SLURMD_NODENAME"] for rank in (0, 1)] == ["node1", "node2"]

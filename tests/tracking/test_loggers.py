@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 import socket
+import string
 import subprocess
 import sys
 import threading
@@ -75,6 +76,41 @@ def test_tensorboard(tmp_path, warnings):
     text = events.Tensors("val/generations/text_summary")[-1].tensor_proto.string_val[0].decode()
     assert "    <b>2</b>\n    # sure" in text
     assert warnings() == []
+
+
+def test_after_a_resume_tensorboard_and_the_file_have_each_step_once(train, tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
+    settings = ["trainer.logger=[tensorboard,file]", "trainer.save_freq=1", "reward.num_workers=0"]
+    train(*settings, folder=tmp_path)
+    shutil.rmtree(tmp_path / "global_step_2")
+    run = train(*settings, folder=tmp_path)
+    events = reader.EventAccumulator(str(tmp_path / "tensorboard"))
+    events.Reload()
+    assert [event.step for event in events.Tensors("critic/score/mean")] == [1, 2]
+    assert [line["step"] for line in run.lines("file_logger.jsonl")] == [1, 2]
+
+
+@pytest.mark.parametrize("name", [*(f"a{sign}b" for sign in string.punctuation + " é"), "x" * 128, "x" * 129])
+def test_the_check_refuses_the_project_names_that_wandb_refuses(name):
+    wandb = pytest.importorskip("wandb")
+    config = config_with("wandb", project_name=name)
+    try:
+        wandb.Settings(project=name)
+    except wandb.errors.UsageError:
+        with pytest.raises(ConfigError, match=r"trainer\.project_name='(a-b|x{128})'"):
+            check_loggers(config)
+    else:
+        check_loggers(config)
+
+
+def test_mlflows_telemetry_is_off(tmp_path, monkeypatch):
+    """MLflow sends nothing from under pytest, whatever this variable says."""
+    variables = pytest.importorskip("mlflow.environment_variables")
+    monkeypatch.delenv("MLFLOW_DISABLE_TELEMETRY")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "store").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    Loggers(config_with("mlflow"), tmp_path).close()
+    assert variables.MLFLOW_DISABLE_TELEMETRY.get()
 
 
 def wandb_history(path):

@@ -67,7 +67,7 @@ CHANGES = [
     *each((f"{ACTOR}.policy_loss.loss_mode=sapo",), ACTOR, "tau_pos=3", "tau_neg=3"),
     *each((f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm",), ACTOR, "loss_scale_factor=100"),
     *each((f"{ACTOR}.use_kl_loss=true",), ACTOR, "kl_loss_coef=1", "kl_loss_type=abs"),
-    *each((), ROLLOUT, "n=3", "temperature=0.5", "top_k=3", "top_p=0.5", "ignore_eos=true"),
+    *each((), ROLLOUT, "n=3", "temperature=0.5", "top_k=3", "top_p=0.5", "min_p=0.8", "ignore_eos=true"),
     *each(PPO, ROLLOUT, "do_sample=false"),
     *each(PPO, "critic", *UPDATES, "cliprange_value=0.001"),
     *each(PPO, "trainer", "critic_warmup=2"),
@@ -83,12 +83,14 @@ NOT_THE_RESULT = (
     "dynamic_bsz",
     "max_token_len",
     "ulysses",
+    "expert_parallel",
     "fsdp",
     "checkpoint",
     "max_num_gen_batches",
 )
 OF_PLUGINS = ("adv_kwargs", "loss_kwargs", "extra_passes")  # test_plugins.py tries these.
-OF_EXPERTS = ("router_aux_loss_coef",)  # models/test_experts.py tries it, since this model has no router.
+# tests/models and tests/pictures try these, since this model has no router and no tower.
+OF_OTHER_MODELS = ("router_aux_loss_coef", "router_replay", "freeze_vision_tower")
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +117,7 @@ def test_a_key_changes_the_result(needs, change, outcome):
 
 def test_every_key_of_the_algorithm_and_the_updates_is_tried():
     keys = {key for key in FIELDS if key.startswith(("algorithm.", f"{ACTOR}.", "critic.", "reward.reward_kwargs."))}
-    left_out = (*NOT_THE_RESULT, *OF_PLUGINS, *OF_EXPERTS, "critic.model.")
+    left_out = (*NOT_THE_RESULT, *OF_PLUGINS, *OF_OTHER_MODELS, "critic.model.")
     keys = {key for key in keys if not any(word in key for word in left_out)}
     assert keys - {change.partition("=")[0] for _, change in CHANGES} == set()
 

@@ -11,12 +11,12 @@ from tests.planted import plant
 from tests.runs import ACTOR, MODEL, VARIED, Run, relative_gap
 from tests.tiny import save_model
 from verl_lite import CheckpointError, ClusterError, RunFailedError, WorkerError
-from verl_lite.checksums import checksum_of
 from verl_lite.cli.main import main
 from verl_lite.config.schema import TrainerConfig
 from verl_lite.run import drafts
 from verl_lite.run import manifest as manifests
 from verl_lite.run.run_folder import RunFolder
+from verl_lite.utils.checksums import checksum_of
 
 PPO = (
     *("algorithm.adv_estimator=gae", "algorithm.use_kl_in_reward=true", "algorithm.kl_ctrl.type=adaptive"),

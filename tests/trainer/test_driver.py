@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -9,6 +10,11 @@ from tests.runs import MODEL, Run
 from verl_lite import ConfigError, RunFailedError
 
 WATCHED = (f"{MODEL}.external_lib=tests.trainer.unruly", "watchdog.stall_timeout_s=5", "watchdog.warn_after_s=2")
+
+
+@pytest.fixture(scope="module")
+def train(train):
+    return partial(train, on_ray=True)
 
 
 @pytest.mark.parametrize(("name", "in_a_thread"), [("sleeps", False), ("holds_the_gil", False), ("sleeps", True)])

@@ -8,6 +8,7 @@ from verl_lite import DivergedError, RewardError, WorkerError
 
 FAULTY_REWARDS = """
 import time
+
 def hangs(extra_info): time.sleep(600)
 def sometimes(solution_str): return None if solution_str.startswith("a") else len(solution_str)
 """

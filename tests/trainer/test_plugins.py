@@ -141,13 +141,13 @@ def test_a_trace_for_each_rank(train):
     assert {"Actor.update", "aten::mm"} <= names
 
 
-def test_a_plugin_may_keep_a_name_that_was_free_and_its_recorded_defaults_load_again(monkeypatch):
-    monkeypatch.setitem(registry.policy_losses, "kl_cov", registry.policy_losses["kl_cov"])
+def test_a_plugins_recorded_defaults_load_again(monkeypatch):
+    monkeypatch.setitem(registry.policy_losses, "mine", None)
 
-    @registry.register_policy_loss("kl_cov")
+    @registry.register_policy_loss("mine")
     def mine(inputs, config, cap: float = float("inf"), flag=False): ...
 
-    first = settle_plugins(load_config([f"{LOSS}.loss_mode=kl_cov"]))
+    first = settle_plugins(load_config([f"{LOSS}.loss_mode=mine"]))
     assert first.actor_rollout_ref.actor.policy_loss.loss_kwargs == {"cap": float("inf"), "flag": False}
     assert settle_plugins(first) == first
     with pytest.raises(ConfigError, match="valid boolean"):

@@ -1,7 +1,5 @@
 """Settings and models with which a run would go on and be wrong."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from transformers import AutoTokenizer
@@ -9,11 +7,10 @@ from transformers import AutoTokenizer
 from tests.runs import ACTOR, MODEL, ROLLOUT, VARIED
 from tests.tiny import WORDS, save_model
 from verl_lite import ModelError, load_config
-from verl_lite.batch import Batch, Ragged
 from verl_lite.cli.main import main
+from verl_lite.episodes.episode import Episode, Group, Score, TokenSequence
+from verl_lite.episodes.score import is_usable
 from verl_lite.preflight import run_preflight
-from verl_lite.tracking.step_metrics import StepMetrics
-from verl_lite.trainer.advantages import add_advantages
 
 ONE_STEP = "trainer.total_training_steps=1"
 
@@ -64,9 +61,10 @@ def test_validation_that_cannot_sample_is_warned_of(settings, remedy, tiny, tmp_
     assert expected in caplog.text if remedy else "greedily" not in caplog.text
 
 
-def test_a_row_with_no_token_in_its_loss_mask_is_left_out():
-    mask = Ragged.from_rows([[True, True], [False], [True]], bool)
-    batch = Batch({"loss_mask": mask, "score": np.array([1.0, 100.0, 3.0]), "group": np.zeros(3, int)})
-    config = load_config(["algorithm.adv_estimator=rloo", f"{ROLLOUT}.n=3"])
-    result = add_advantages(batch, SimpleNamespace(config=config), SimpleNamespace(step=0, kl_coef=0.0), StepMetrics())
-    assert result["reward"].tolist() == [1, 3] and result["advantages"].values.tolist() == [-2, -2, 2]
+def test_an_episode_with_no_token_in_its_loss_mask_is_not_trained_on():
+    def episode(*mask):
+        sequence = TokenSequence(None, np.ones(len(mask)), np.array(mask), {})
+        return Episode(None, [sequence], "", "stop", _score=Score(1.0, 1.0, {}))
+
+    group = Group(None, 0, None, [episode(True, True), episode(False)])
+    assert [is_usable(one, group) for one in group.episodes] == [True, False]

@@ -1,9 +1,20 @@
 """Pretrained models from the hub. `make test-slow ARGS=-rP` shows the scores."""
 
-import pytest
+import json
 
-from tests.runs import ACTOR, MODEL, ROLLOUT, ROOT, Run
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from tests import plain
+from tests.runs import ACTOR, MODEL, ROLLOUT, ROOT, Run, relative_gap
+from verl_lite.batch import Batch, Ragged
 from verl_lite.cli.main import main
+from verl_lite.config.plan import PassPlan
+from verl_lite.config.roles import ModelConfig
+from verl_lite.engine.engine import Engine, EngineSpec
+from verl_lite.engine.heads import PolicyHead
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 GSM8K = ROOT.parent / "shared" / "data" / "gsm8k"
@@ -43,3 +54,72 @@ def test_three_steps_on_gsm8k_with_two_workers(estimator, train_as_given, tmp_pa
     assert "val-core/openai/gsm8k/acc/mean@1" in first
     assert [line["actor/grad_norm"] > 0 for line in steps] == [True] * 3
     assert max(line["training/rollout_log_probs_diff_max"] for line in steps) < 1e-3
+
+
+WEATHER = '''
+import zlib
+from verl_lite import function_tool
+
+@function_tool
+def get_weather(city: str) -> str:
+    """Give the present weather in a city.
+
+    Args:
+        city: The city's name.
+    """
+    return f"{city}: {len(city) + 11} degrees and sunny"
+
+def compute_score(solution_str):
+    return zlib.crc32(solution_str.encode()) % 100 / 100
+'''
+WITH_A_TOOL = [f"{MODEL}.lora_rank=8", f"{MODEL}.target_modules=[q_proj,v_proj]", "data.max_response_length=96"]
+PUBLISHED = {
+    "GRPO": ("HuggingFaceTB/SmolLM2-360M-Instruct", ["algorithm.adv_estimator=grpo"]),
+    "PPO": ("HuggingFaceTB/SmolLM2-360M-Instruct", ["algorithm.adv_estimator=gae"]),
+    "LoRA and a tool": ("ibm-granite/granite-3.1-1b-a400m-instruct", ["algorithm.adv_estimator=grpo", *WITH_A_TOOL]),
+}
+
+
+@pytest.mark.parametrize("case", PUBLISHED)
+def test_a_published_checkpoint_trains_from_its_hub_name_and_its_export_generates(case, train_as_given, tmp_path):
+    name, settings = PUBLISHED[case]
+    questions = [[{"role": "user", "content": f"What is the weather in {city}?"}] for city in ("Paris", "Nairobi")]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"prompt": one}) + "\n" for one in questions))
+    (tmp_path / "task.py").write_text(WEATHER)
+    if "tool" in case:
+        settings = [*settings, f"{ROLLOUT}.multi_turn.function_tool_path={tmp_path}/task.py"]
+    common = [f"{MODEL}.path={name}", f"data.train_files={tmp_path}/rows.jsonl", "data.val_files=null"]
+    common += [f"reward.custom_reward_function.path={tmp_path}/task.py", "data.max_response_length=24"]
+    common += ["data.train_batch_size=2", f"{ACTOR}.ppo_mini_batch_size=2", f"{ROLLOUT}.n=2", f"{ACTOR}.optim.lr=1e-5"]
+    common += ["trainer.device=cpu", "trainer.total_training_steps=1", f"trainer.default_local_dir={tmp_path}/run"]
+    train_as_given([*common, f"trainer.rollout_data_dir={tmp_path}/run/rollouts", *settings], fresh=True)
+    run = Run(tmp_path / "run")
+    (metrics,) = run.metrics
+    assert metrics["actor/grad_norm"] > 0 and metrics["training/rollout_log_probs_diff_max"] < 1e-3
+    if "tool" in case:
+        assert metrics["tools/call_frequency"] > 0
+        assert any("degrees and sunny" in str(line["messages"]) for line in run.responses())
+    gap = gap_to_stock_log_probs(name, run.responses())
+    print(f"{name}: the trainer's log-probs are within {gap:.1e} of stock transformers'")
+    assert gap < 1e-3
+
+    assert main(["export", str(run.folder), "--out", str(tmp_path / "out")]) == 0
+    generator = transformers.pipeline("text-generation", str(tmp_path / "out"))
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    assert "Paris" in generator(question, max_new_tokens=12, do_sample=False)[0]["generated_text"][-1]["content"]
+    trained = "model.layers.0.self_attn.q_proj.weight"
+    before = plain.load(name).get_parameter(trained)
+    assert relative_gap({"": generator.model.get_parameter(trained)}, {"": before}) > 0
+
+
+@torch.no_grad()
+def gap_to_stock_log_probs(name, lines):
+    """The trainer's engine on the run's own samples, packed as the run packs them."""
+    columns = {key: Ragged.from_rows([line[key] for line in lines], "int32") for key in ("prompt_ids", "response_ids")}
+    batch = Batch(columns).with_columns(prefix=np.arange(len(lines)) // 2)
+    engine = Engine(EngineSpec(PolicyHead, ModelConfig(path=name), torch.device("cpu"), torch.float32))
+    ours = engine.forward(batch, PassPlan(max_rows=4))["log_probs"].values
+    del engine
+    stock = plain.load(name)
+    expected = [plain.log_probs_and_entropy(stock, line["prompt_ids"], line["response_ids"])[0] for line in lines]
+    return float(np.abs(ours - torch.cat(expected).numpy()).max())

@@ -23,9 +23,8 @@ def test_three_steps_give_its_samples_its_weights_and_its_metrics(train, tiny, t
         f"trainer.rollout_data_dir={theirs.folder}/rollouts",
         f"trainer.validation_data_dir={theirs.folder}/validation",
     ]
-    subprocess.run(
-        [*TRAINER, *tiny.overrides(theirs.folder, *SETTINGS, *dumps)], cwd=checkout(RELEASED, tmp_path), check=True
-    )
+    known_to_it = [one for one in tiny.overrides(theirs.folder, *SETTINGS, *dumps) if "save_last" not in one]
+    subprocess.run([*TRAINER, *known_to_it], cwd=checkout(RELEASED, tmp_path), check=True)
     assert not (theirs.folder / "written_files.jsonl").exists()  # Only later code writes it.
     for name in ("rollouts/1.jsonl", "rollouts/2.jsonl", "rollouts/3.jsonl", "validation/3.jsonl"):
         for line, expected in zip(ours.lines(name), theirs.lines(name), strict=True):

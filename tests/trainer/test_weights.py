@@ -20,15 +20,15 @@ from verl_lite import ModelError, load_config
 from verl_lite.cli.main import main
 from verl_lite.config.roles import ModelConfig, RolloutConfig
 from verl_lite.controller import RayWorkerGroup, WorkerDict, register
-from verl_lite.engine import memory
+from verl_lite.devices import memory
 from verl_lite.engine.engine import Engine, EngineSpec
 from verl_lite.engine.heads import PolicyHead
-from verl_lite.engine.loading import empty_model
 from verl_lite.engine.parity import build_on_fastest_path
-from verl_lite.engine.weights import state_of, under_checkpoint_names
+from verl_lite.models.loading import empty_model
+from verl_lite.models.weights import state_of, under_checkpoint_names
 from verl_lite.preflight import run_preflight
 from verl_lite.preflight.settle import TESTED_VLLM
-from verl_lite.rollout.vllm_setup import engine_arguments
+from verl_lite.rollout.vllm.setup import engine_arguments
 from verl_lite.workers.group import model_roles
 from verl_lite.workers.process import COMPILE_CACHES, use_node_local_caches
 

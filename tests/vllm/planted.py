@@ -4,7 +4,8 @@ import os
 import signal
 from itertools import count
 
-from verl_lite.rollout import vllm, vllm_setup
+from verl_lite.rollout.vllm import engine as vllm
+from verl_lite.rollout.vllm import setup as vllm_setup
 
 FAULT, _, TENSOR = os.environ["VLLM_PLANTED"].partition(":")
 load_weights, add, rename = vllm.VllmRollout.load_weights, vllm.VllmRollout.add, vllm.under_checkpoint_names

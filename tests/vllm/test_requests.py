@@ -12,7 +12,7 @@ from tests.tiny import save_model
 from verl_lite.config.roles import ModelConfig, RolloutConfig
 from verl_lite.controller import RayWorkerGroup, register
 from verl_lite.rollout.interface import Sampling
-from verl_lite.rollout.vllm import VllmRollout
+from verl_lite.rollout.vllm.engine import VllmRollout
 
 pytestmark = pytest.mark.vllm
 
@@ -51,9 +51,15 @@ def test_aborts_and_new_weights_in_the_middle_of_responses(tmp_path, monkeypatch
     assert [by_id[number].finish_reason for number in (0, 1, 11)] == ["abort", "length", "abort"]
     before = len(by_id[0].tokens)
     assert 0 < before <= 3 and not len(by_id[11].tokens)
-    assert by_id[1].versions.tolist() == [3] * before + [4] * (8 - before) and set(by_id[10].versions) == {4}
+    assert by_id[1].columns["rollout_versions"].tolist() == [3] * before + [4] * (8 - before) and set(
+        by_id[10].columns["rollout_versions"]
+    ) == {4}
     for one in (one for one in completions if len(one.tokens)):
         for version, model in models.items():
-            expected = plain.log_probs_and_entropy(model, requests[one.id].prompt.tolist(), one.tokens.tolist())[0]
-            drawn_by_it = one.versions == version
-            np.testing.assert_allclose(one.log_probs[drawn_by_it], expected.detach()[drawn_by_it], atol=1e-3)
+            expected = plain.log_probs_and_entropy(model, requests[one.id].prompt.tokens.tolist(), one.tokens.tolist())[
+                0
+            ]
+            drawn_by_it = one.columns["rollout_versions"] == version
+            np.testing.assert_allclose(
+                one.columns["rollout_log_probs"][drawn_by_it], expected.detach()[drawn_by_it], atol=1e-3
+            )

@@ -1,93 +1,94 @@
-"""Advantage estimators. Each returns a number a response, a `Ragged` with one a token, or (advantages, returns)."""
+"""Advantage estimators. Each returns a number an episode, a `Ragged` with one a token, or (advantages, returns)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from verl_lite.algorithms.discounting import discounted_sums
+from verl_lite.algorithms.moments import Moments
 from verl_lite.batch import Ragged
-from verl_lite.config.plan import ceil_div
 from verl_lite.config.schema import AlgorithmConfig
 from verl_lite.registry import estimators, register_adv_est
 
-SCAN_BLOCK = 64
+# A number for each episode, which holds for all its tokens, or a row of numbers for each episode.
+Estimate = np.ndarray | Ragged
+SomeEstimate = TypeVar("SomeEstimate", np.ndarray, Ragged)
 
 
 @dataclass(frozen=True)
 class AdvantageInputs:
-    """A whole training step. Responses with the same `group` answer the same prompt."""
+    """A step's episodes, with only their sampled tokens. Episodes with the same `group` answer the same prompt.
 
-    token_rewards: Ragged
+    `scores` is each episode's total reward. Most estimators need no more, so the per-token rewards are made on demand.
+    Where each rank holds only some episodes, `over_ranks` turns their moments into the whole step's.
+    """
+
+    scores: np.ndarray
+    lengths: np.ndarray
     group: np.ndarray
+    make_token_rewards: Callable[[], Ragged]
     values: Ragged | None = None
     greedy_scores: np.ndarray | None = None
     lookup: Callable[[str], Any] = dict[str, Any]().__getitem__
-
-    def __getitem__(self, name: str) -> Any:
-        """A per-token input that the estimator `needs`, or a reward component or a column for each response."""
-        return self.lookup(name)
+    over_ranks: Callable[[Moments], Moments] = lambda moments: moments
 
     @cached_property
-    def scores(self) -> np.ndarray:
-        """The total reward of each response."""
-        return self.token_rewards.row_sums()
+    def token_rewards(self) -> Ragged:
+        return self.make_token_rewards()
+
+    def __getitem__(self, name: str) -> Any:
+        """A per-token input that the estimator `needs`, or a reward component or a column for each episode."""
+        return self.lookup(name)
 
     def by_group(
         self, function: Callable[[np.ndarray, np.ndarray], np.ndarray], scores: np.ndarray | None = None
     ) -> np.ndarray:
         """`function(scores, lengths)` for each group. Where all scores are equal the result is exactly 0."""
-        result, lengths = np.zeros(len(self.group)), self.token_rewards.lengths
         scores = self.scores if scores is None else scores
+        result = np.zeros(len(self.group))
         order = np.argsort(self.group, kind="stable")
-        for rows in np.split(order, np.flatnonzero(np.diff(self.group[order])) + 1):
-            rows = rows[~np.isnan(scores[rows])]  # A component need not apply to every response.
-            if len(rows) and np.ptp(scores[rows]) > 0:
-                result[rows] = function(scores[rows], lengths[rows])
+        group_starts = np.flatnonzero(np.diff(self.group[order])) + 1
+        for members in np.split(order, group_starts):
+            members = members[~np.isnan(scores[members])]  # A component need not apply to every episode.
+            own = scores[members]
+            if len(own) and own.max() > own.min():
+                result[members] = function(own, self.lengths[members])
         return result
 
+    def moments(self, estimate: Estimate) -> Moments:
+        """Over all sampled tokens of the step."""
+        if isinstance(estimate, Ragged):
+            return self.over_ranks(Moments.of(estimate.values))
+        return self.over_ranks(Moments.of(estimate, repeats=self.lengths))
 
-def estimate_advantages(inputs: AdvantageInputs, config: AlgorithmConfig) -> tuple[Ragged, Ragged]:
-    """Advantages and returns for each token."""
+    def whiten(self, estimate: SomeEstimate) -> SomeEstimate:
+        """The result has a mean of 0 and a variance of 1 over all sampled tokens of the step."""
+        moments = self.moments(estimate)
+        deviation = (moments.squares / max(moments.tokens - 1, 1) + 1e-8) ** 0.5
+        if isinstance(estimate, Ragged):
+            return estimate.like((estimate.values - moments.mean) / deviation)
+        return (estimate - moments.mean) / deviation
+
+
+def token_rewards(scores: np.ndarray, lengths: np.ndarray, kl: Ragged | None, kl_coef: float) -> Ragged:
+    """Each token pays its KL penalty, and an episode's last token gets its score."""
+    penalties = np.zeros(lengths.sum(), np.float32) if kl is None else -kl_coef * kl.values
+    rewards = Ragged.from_lengths(penalties, lengths)
+    rewards.values[rewards.offsets[1:] - 1] += scores
+    return rewards
+
+
+def estimate_advantages(inputs: AdvantageInputs, config: AlgorithmConfig) -> tuple[Estimate, Estimate]:
+    """The advantages and the returns."""
     result = estimators[config.adv_estimator](inputs, config, **config.adv_kwargs)
     if isinstance(result, tuple):
         return result
     if not isinstance(result, Ragged):
-        result = inputs.token_rewards.spread(np.asarray(result, inputs.token_rewards.values.dtype))
+        result = np.broadcast_to(np.asarray(result, np.float64), len(inputs.scores))
     return result, result
-
-
-def whiten(column: Ragged) -> Ragged:
-    if len(column.values) < 2:
-        return column.like(np.zeros_like(column.values))
-    centred = column.values - float(column.values.mean(dtype=np.float64))
-    variance = float(np.square(centred).sum(dtype=np.float64)) / (len(centred) - 1)
-    centred /= (variance + 1e-8) ** 0.5
-    return column.like(centred)
-
-
-def discounted_sums(column: Ragged, discount: float) -> Ragged:
-    """y[t] = x[t] + discount * y[t + 1] in each row."""
-    sums = column.like(np.empty_like(column.values))
-    for slab, places in zip(column.slabs(), sums.slabs(), strict=True):
-        for place, row in zip(places, _padded_discounted_sums(slab, discount), strict=True):
-            place[:] = row[: len(place)]
-    return sums
-
-
-def _padded_discounted_sums(column: Ragged, discount: float) -> np.ndarray:
-    """A block of positions at a time, as a matrix product."""
-    dtype, steps = column.values.dtype, np.arange(SCAN_BLOCK)
-    padded = np.zeros((len(column), ceil_div(column.lengths.max(), SCAN_BLOCK) * SCAN_BLOCK), dtype)
-    for place, row in zip(padded, column, strict=True):
-        place[: len(row)] = row
-    within = np.tril(discount ** np.abs(steps[:, None] - steps)).astype(dtype)
-    blocks = (padded.reshape(-1, SCAN_BLOCK) @ within).reshape(len(column), -1, SCAN_BLOCK)
-    from_next = (discount ** (SCAN_BLOCK - steps)).astype(dtype)
-    for block in reversed(range(blocks.shape[1] - 1)):
-        blocks[:, block] += blocks[:, block + 1, :1] * from_next
-    return blocks.reshape(padded.shape)
 
 
 def _centred(scores: np.ndarray, _lengths: np.ndarray) -> np.ndarray:
@@ -98,31 +99,35 @@ def _deviation(scores: np.ndarray, config: AlgorithmConfig) -> float:
     return float(scores.std(ddof=1)) + 1e-6 if config.norm_adv_by_std_in_grpo else 1.0
 
 
+def _normalised_in_groups(inputs: AdvantageInputs, config: AlgorithmConfig, scores: np.ndarray) -> np.ndarray:
+    return inputs.by_group(lambda own, _: (own - own.mean()) / _deviation(own, config), scores)
+
+
 @register_adv_est("gae")
 def gae(inputs: AdvantageInputs, config: AlgorithmConfig) -> tuple[Ragged, Ragged]:
+    """This one runs on the critic's workers, each on its own episodes."""
     assert inputs.values is not None
-    rewards, values = inputs.token_rewards, inputs.values.values
-    errors = np.roll(values, -1).astype(np.result_type(values, rewards.values), copy=False)  # The next values.
-    errors[rewards.offsets[1:] - 1] = 0
-    errors *= config.gamma
-    errors += rewards.values
-    errors -= values
+    rewards = inputs.token_rewards
+    values = inputs.values.values
+    next_values = np.roll(values, -1)
+    next_values[rewards.offsets[1:] - 1] = 0
+    errors = config.gamma * next_values + rewards.values - values
     advantages = discounted_sums(rewards.like(errors), config.gamma * config.lam)
-    return whiten(advantages), rewards.like(advantages.values + values)
+    return inputs.whiten(advantages), rewards.like(advantages.values + values)
 
 
 @register_adv_est("grpo")
 def grpo(inputs: AdvantageInputs, config: AlgorithmConfig) -> np.ndarray:
-    return inputs.by_group(lambda scores, _: (scores - scores.mean()) / _deviation(scores, config))
+    return _normalised_in_groups(inputs, config, inputs.scores)
 
 
 @register_adv_est("gdpo")
-def gdpo(inputs: AdvantageInputs, config: AlgorithmConfig) -> Ragged:
+def gdpo(inputs: AdvantageInputs, config: AlgorithmConfig) -> np.ndarray:
     """As in verl, with no keys the whole score is the one component."""
-    rewards, components = inputs.token_rewards, [inputs[key].astype(float) for key in config.gdpo_reward_keys or ()]
-    parts = [inputs.by_group(lambda s, _: (s - s.mean()) / _deviation(s, config), one) for one in components or [None]]
-    total = np.array(config.gdpo_reward_weights or [1.0] * len(parts)) @ np.array(parts)
-    return whiten(rewards.spread(total.astype(rewards.values.dtype)))
+    components = [inputs[key].astype(float) for key in config.gdpo_reward_keys or ()] or [inputs.scores]
+    parts = np.array([_normalised_in_groups(inputs, config, component) for component in components])
+    weights = np.array(config.gdpo_reward_weights or [1.0] * len(parts))
+    return inputs.whiten(weights @ parts)
 
 
 @register_adv_est("grpo_passk")
@@ -149,20 +154,28 @@ def gpg(inputs: AdvantageInputs, config: AlgorithmConfig) -> np.ndarray:
 
 
 @register_adv_est("remax")
-def remax(inputs: AdvantageInputs, config: AlgorithmConfig) -> tuple[Ragged, Ragged]:
+def remax(inputs: AdvantageInputs, config: AlgorithmConfig) -> tuple[Estimate, Estimate]:
     assert inputs.greedy_scores is not None
-    returns = discounted_sums(inputs.token_rewards, 1.0)
-    baseline = returns.spread(inputs.greedy_scores.astype(returns.values.dtype))
-    return returns.like(returns.values - baseline.values), returns
+    returns = _returns(inputs, config, discount=1.0)
+    if isinstance(returns, Ragged):
+        baseline = returns.spread(inputs.greedy_scores.astype(returns.values.dtype))
+        return returns.like(returns.values - baseline.values), returns
+    return returns - inputs.greedy_scores.astype(np.float32), returns  # The scores were rounded to float32 too.
 
 
 @register_adv_est("reinforce_plus_plus")
-def reinforce_plus_plus(inputs: AdvantageInputs, config: AlgorithmConfig) -> tuple[Ragged, Ragged]:
-    returns = discounted_sums(inputs.token_rewards, config.gamma)
-    return whiten(returns), returns
+def reinforce_plus_plus(inputs: AdvantageInputs, config: AlgorithmConfig) -> tuple[Estimate, Estimate]:
+    returns: Any = _returns(inputs, config, config.gamma)
+    return inputs.whiten(returns), returns
 
 
 @register_adv_est("reinforce_plus_plus_baseline")
-def reinforce_plus_plus_baseline(inputs: AdvantageInputs, config: AlgorithmConfig) -> Ragged:
-    rewards = inputs.token_rewards
-    return whiten(rewards.spread(inputs.by_group(_centred).astype(rewards.values.dtype)))
+def reinforce_plus_plus_baseline(inputs: AdvantageInputs, config: AlgorithmConfig) -> np.ndarray:
+    return inputs.whiten(inputs.by_group(_centred))
+
+
+def _returns(inputs: AdvantageInputs, config: AlgorithmConfig, discount: float) -> Estimate:
+    """With no discount and no KL penalty, every token's return is its episode's score."""
+    if discount == 1 and not config.use_kl_in_reward:
+        return inputs.scores
+    return discounted_sums(inputs.token_rewards, discount)

@@ -4,12 +4,12 @@ import numpy as np
 
 from verl_lite.config.roles import Aggregation
 
-# As in verl, their policy term is always averaged as `seq-mean-token-mean`.
+# As in verl, the policy term of these losses is always averaged as `seq-mean-token-mean`.
 SEQUENCE_LOSSES = ("gspo", "sapo", "geo_mean")
 
 
 def loss_weights(token_counts: np.ndarray, mode: Aggregation, max_response_length: float) -> np.ndarray:
-    """For each response of a whole mini-batch, the weight of each of its tokens."""
+    """For each episode of a whole mini-batch, the weight of each of its tokens."""
     responses = max(int(np.count_nonzero(token_counts)), 1)
     divisors: dict[str, float | np.ndarray] = {
         "token-mean": max(token_counts.sum(), 1),

@@ -20,7 +20,8 @@ REDUCTIONS: dict[str, Callable[[np.ndarray], float]] = {"seq_sum": np.sum, "seq_
 
 
 def importance_weights(log_ratios: Ragged, config: RolloutCorrectionConfig) -> Ragged:
-    by_sequence, (lower, upper) = config.rollout_is == "sequence", Bounds.parse(config.rollout_is_threshold)
+    by_sequence = config.rollout_is == "sequence"
+    lower, upper = Bounds.parse(config.rollout_is_threshold)
     exponents = log_ratios.row_sums().astype(log_ratios.values.dtype) if by_sequence else log_ratios.values
     ratios = np.exp(exponents.clip(-MAX_LOG_RATIO, MAX_LOG_RATIO))
     weights = np.minimum(ratios, upper) if lower is None else ratios * ((lower <= ratios) & (ratios <= upper))

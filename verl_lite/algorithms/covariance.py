@@ -14,17 +14,20 @@ def choose_tokens(
     config: ActorConfig,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    settings, chosen = config.policy_loss, np.zeros(len(log_probs), bool)
+    settings = config.policy_loss
+    chosen = np.zeros(len(log_probs), bool)
     if not len(chosen):
         return chosen
     covariance = (advantages - advantages.mean(dtype=float)) * (log_probs - log_probs.mean(dtype=float))
     if settings.loss_mode == "kl_cov":
-        share, ranked = settings.kl_cov_ratio, np.argsort(-covariance, kind="stable")
+        share = settings.kl_cov_ratio
+        ranked = np.argsort(-covariance, kind="stable")
     else:
         ratio = np.exp(log_probs - old_log_probs)
         is_clipped = advantages * ratio > advantages * ratio.clip(1 - config.clip_ratio_low, 1 + config.clip_ratio_high)
         is_open = ~is_clipped & (covariance > settings.clip_cov_lb) & (covariance < settings.clip_cov_ub)
         order = rng.permutation(len(chosen))  # All tokens are shuffled, so that one at a bound moves no other.
-        share, ranked = settings.clip_cov_ratio, order[is_open[order]]
+        share = settings.clip_cov_ratio
+        ranked = order[is_open[order]]
     chosen[ranked[: max(1, int(share * len(chosen)))]] = True
     return chosen

@@ -15,12 +15,14 @@ def distillation_terms(inputs: PolicyInputs, config: DistillationLossConfig) -> 
     teacher = inputs["teacher_log_probs"]
     if config.loss_mode == TOP_K:
         student = inputs["log_probs_at"]
-        if (floor := config.log_prob_min_clamp) is not None:
-            student, teacher = student.clamp(min=floor), teacher.clamp(min=floor)
+        if config.log_prob_min_clamp is not None:
+            student = student.clamp(min=config.log_prob_min_clamp)
+            teacher = teacher.clamp(min=config.log_prob_min_clamp)
         divergence = (teacher.exp() * (teacher - student)).sum(-1).clamp(min=0)  # A partial sum can be negative.
     else:
         divergence = kl_estimate(inputs.log_probs, teacher, config.loss_mode)
-    term = divergence.clamp(-bound, bound) if (bound := config.loss_max_clamp) else divergence
+    bound = config.loss_max_clamp
+    term = divergence.clamp(-bound, bound) if bound else divergence
     if config.use_policy_gradient:
         clip = ActorConfig(clip_ratio_low=config.clip_ratio_low, clip_ratio_high=config.clip_ratio_high)
         term, _ = vanilla(replace(inputs, advantages=-term.detach()), clip)

@@ -15,7 +15,7 @@ MAX_LOG_RATIO = 20
 
 @dataclass(frozen=True)
 class PolicyInputs:
-    """The tokens of some whole responses, flat. `row` says which of the `rows` responses a token belongs to."""
+    """The tokens of some whole sequences, flat. `row` says which of the `rows` sequences a token belongs to."""
 
     log_probs: Tensor
     old_log_probs: Tensor
@@ -54,7 +54,8 @@ def _clip(ratio: Tensor, config: ActorConfig) -> Tensor:
 
 
 def _pessimistic(ratio: Tensor, advantages: Tensor, config: ActorConfig) -> TokenLoss:
-    plain, clipped = -advantages * ratio, -advantages * _clip(ratio, config)
+    plain = -advantages * ratio
+    clipped = -advantages * _clip(ratio, config)
     return torch.maximum(plain, clipped), {"pg_clipfrac": clipped > plain}
 
 
@@ -88,7 +89,8 @@ def sapo(inputs: PolicyInputs, config: ActorConfig) -> TokenLoss:
 
 @register_policy_loss("geo_mean")
 def geo_mean(inputs: PolicyInputs, config: ActorConfig) -> TokenLoss:
-    log_ratio, sign = inputs.log_ratio, inputs.advantages.sign()
+    log_ratio = inputs.log_ratio
+    sign = inputs.advantages.sign()
     bounded = log_ratio.clamp(-config.clip_ratio_low, config.clip_ratio_high)
     ratio = inputs.response_mean(sign * torch.minimum(sign * log_ratio, sign * bounded)).exp()
     clipped = bounded != log_ratio

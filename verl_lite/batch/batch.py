@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from verl_lite.batch.context import Media
 from verl_lite.batch.ragged import Ragged
 
 
@@ -42,26 +43,35 @@ class Batch:
 
     def take(self, rows: ArrayLike) -> "Batch":
         index = np.asarray(rows, np.int64)
-        if np.array_equal(index, np.arange(len(self))):
+        if len(index) == len(self) and np.array_equal(index, np.arange(len(self))):
             return self
-        return Batch(
-            {name: col.take(index) if isinstance(col, Ragged) else col[index] for name, col in self.columns.items()},
-            self.meta,
-        )
+        return Batch({name: _take(column, index) for name, column in self.columns.items()}, self.meta)
 
     @staticmethod
-    def concat(parts: Sequence["Batch"], order: Sequence[int] | None = None) -> "Batch":
-        """The rows of all parts, with the first part's `meta`. An `order` does as `take`, without a second copy."""
+    def concat(parts: Sequence["Batch"]) -> "Batch":
+        """The rows of all parts, with the first part's `meta`. A part with no rows need not have the columns."""
         filled = [part for part in parts if len(part)] or [parts[0]]
-
-        def join(pieces: list[Any]) -> Any:
-            if isinstance(pieces[0], Ragged):
-                return Ragged.concat(pieces, order)
-            return np.concatenate(pieces)[slice(None) if order is None else list(order)]
-
-        return Batch({name: join([part[name] for part in filled]) for name in filled[0].columns}, parts[0].meta)
+        columns = {name: _concat([part[name] for part in filled]) for name in filled[0].columns}
+        return Batch(columns, parts[0].meta)
 
     @staticmethod
     def reassemble(parts: Sequence["Batch"], rows: Sequence[Sequence[int]]) -> "Batch":
         """Undo `[batch.take(some) for some in rows]`."""
-        return Batch.concat(parts, np.argsort([row for some in rows for row in some]).tolist())
+        return Batch.concat(parts).take(np.argsort([row for some in rows for row in some]))
+
+
+def media_column(rows: Sequence[tuple[Media, ...]]) -> np.ndarray:
+    """The column `media`: for each row, the pictures of its prompt and then of its response."""
+    return np.fromiter(rows, object, len(rows))
+
+
+def media_of(batch: Batch) -> list[tuple[Media, ...]]:
+    return batch["media"].tolist() if "media" in batch else [()] * len(batch)
+
+
+def _take(column: Any, index: np.ndarray) -> Any:
+    return column.take(index) if isinstance(column, Ragged) else column[index]
+
+
+def _concat(pieces: list[Any]) -> Any:
+    return Ragged.concat(pieces) if isinstance(pieces[0], Ragged) else np.concatenate(pieces)

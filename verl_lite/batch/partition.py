@@ -16,19 +16,17 @@ class Costs:
 
     own: list[int]
     shared: list[int]
-    groups: list[Rows]
+    groups: list[Rows]  # The rows of each prefix.
 
     @classmethod
     def of(cls, batch: Batch) -> "Costs":
-        own, shared = [1] * len(batch), [0] * len(batch)
-        if "response_ids" in batch:
-            own = batch["response_ids"].lengths.tolist()
-            shared = batch["prompt_ids"].lengths.tolist() if "prompt_ids" in batch else shared
+        own = batch["response_ids"].lengths.tolist() if "response_ids" in batch else [1] * len(batch)
+        shared = batch["prompt_ids"].lengths.tolist() if "prompt_ids" in batch else [0] * len(batch)
         return cls(own, shared, rows_by(batch, "prefix"))
 
     def tokens(self, piece: Rows) -> int:
-        """For rows of one group."""
-        return self.shared[piece[0]] + sum(self.own[row] for row in piece)
+        """The tokens that a forward pass computes for these rows, which have one prefix."""
+        return self.shared[piece[0]] + sum([self.own[row] for row in piece])
 
 
 def rows_by(batch: Batch, column: str) -> list[Rows]:
@@ -41,7 +39,8 @@ def rows_by(batch: Batch, column: str) -> list[Rows]:
 
 def balance(batch: Batch, ranks: int, backlog: list[int] | None = None) -> list[Rows]:
     """Each rank's rows, so that the busiest has few tokens, counting its `backlog`. Some ranks may get none."""
-    costs, backlog = Costs.of(batch), backlog or [0] * ranks
+    costs = Costs.of(batch)
+    backlog = backlog or [0] * ranks
     piece_size = max(map(len, costs.groups), default=1)
     best_load, best = _deal(costs, piece_size, backlog)
     even_load = (sum(map(costs.tokens, costs.groups)) + sum(backlog)) / ranks
@@ -49,7 +48,8 @@ def balance(batch: Batch, ranks: int, backlog: list[int] | None = None) -> list[
         piece_size = (piece_size + 1) // 2
         load, dealt = _deal(costs, piece_size, backlog)
         if load < best_load * WORTH_SPLITTING:
-            best_load, best = load, dealt
+            best_load = load
+            best = dealt
     return [sorted(rows) for rows in best]
 
 
@@ -100,7 +100,8 @@ def padded_micro_batches(batch: Batch, max_rows: int | None, max_tokens: int | N
     """Rows of similar lengths. Padding counts against the limit, and is never more than half of a row."""
     lengths = (batch["prompt_ids"].lengths + batch["response_ids"].lengths).tolist()
     cut: list[Rows] = []
-    room = longest = 0
+    room = 0
+    longest = 0
     for row in sorted(range(len(batch)), key=lambda row: -lengths[row]):
         if room <= 0 or 2 * lengths[row] < longest:
             longest = lengths[row]

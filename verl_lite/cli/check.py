@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from verl_lite.config.plan import describe_plan, plan_summary
 from verl_lite.config.schema import Config
-from verl_lite.heavy_imports import heavy_imports
+from verl_lite.utils.heavy_imports import heavy_imports
 
 
 class Checked(NamedTuple):
@@ -20,8 +20,10 @@ def check_config(config: Config, config_only: bool) -> Checked:
     with heavy_imports():
         from verl_lite.preflight import run_preflight
 
-    context = (passed := run_preflight(config)).context
+    passed = run_preflight(config)
+    context = passed.context
     summary = plan_summary(context.config, len(context.inputs.train))
-    summary |= {"scorer": context.inputs.scorer, "estimated_memory_gib": passed.memory_gib}
+    summary["scorer"] = context.inputs.scorer
+    summary["estimated_memory_gib"] = passed.memory_gib
     summary["layout"] = "padded" if context.inputs.actor.why_not_packed else "packed"
     return Checked(passed.describe(), summary)

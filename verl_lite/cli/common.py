@@ -11,8 +11,8 @@ from verl_lite.config.loading import load_config
 from verl_lite.config.schema import Config
 from verl_lite.config.secrets import masked_line
 from verl_lite.errors import RefusedError, StoppedError, VerlLiteError
-from verl_lite.redaction import one_line
-from verl_lite.streams import write_line
+from verl_lite.utils.redaction import one_line
+from verl_lite.utils.streams import write_line
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,10 +24,12 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
     """Overrides may stand before, between and after the options."""
     arguments, rest = parser.parse_known_args(argv)
-    if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
+    if not rest:
+        return arguments
+    has_unknown_option = any(word.startswith("-") for word in rest)
+    if has_unknown_option or not hasattr(arguments, "overrides"):
         parser.error(one_line(f"unrecognized arguments: {masked_line(' '.join(rest))}"))
-    if rest:
-        arguments.overrides += rest
+    arguments.overrides += rest
     return arguments
 
 
@@ -37,7 +39,8 @@ def config_from(arguments: argparse.Namespace) -> Config:
 
 def exit_code_of(command: Callable[[], int | None]) -> int:
     """Run a command. An error of ours is printed last, with no traceback."""
-    log, handler = logging.getLogger("verl_lite"), _StderrHandler()
+    log = logging.getLogger("verl_lite")
+    handler = _StderrHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from verl_lite.errors import ConfigError
-from verl_lite.heavy_imports import heavy_imports
+from verl_lite.utils.heavy_imports import heavy_imports
 
 OVERRIDE = re.compile(r"~[\w.]+\.[\w.]+$|[+~]{0,2}[\w.]+=")
 
@@ -25,7 +25,8 @@ def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
 
 def evaluate(arguments: argparse.Namespace) -> None:
     overrides = [word for word in arguments.overrides if OVERRIDE.match(word) and not os.path.exists(word)]
-    if not (given := [word for word in arguments.overrides if word not in overrides]):
+    given = [word for word in arguments.overrides if word not in overrides]
+    if not given:
         raise ConfigError("Name what to evaluate: a run folder, a checkpoint or a model.")
     if arguments.n is not None and arguments.n < 1:
         raise ConfigError(f"--n {arguments.n} is not positive.")

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from verl_lite.cli.check import check_config
 from verl_lite.cli.common import add_config_arguments, config_from, exit_code_of, parse
+from verl_lite.cli.doctor import add_doctor_arguments, doctor
 from verl_lite.cli.evaluate import add_eval_arguments, evaluate
 from verl_lite.cli.submit import add_submit_arguments, submit
 from verl_lite.errors import RefusedError
-from verl_lite.streams import write_line
+from verl_lite.utils.streams import write_line
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,8 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     check.set_defaults(run=_check)
 
     data = commands.add_parser("data", help="write a public data set in the row format")
-    data.add_argument("name", choices=["gsm8k"])
-    data.add_argument("--source", type=Path, help="a folder with the original train.jsonl and test.jsonl")
+    data.add_argument("name", choices=["gsm8k", "geo3k"])
+    data.add_argument("--source", type=Path, help="a folder with the original files, in place of the hub")
     data.add_argument("--out", type=Path, required=True)
     data.set_defaults(run=_data)
 
@@ -50,6 +51,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--metric", action="append", default=[], metavar="NAME_OR_GLOB", help="also chart this; may be repeated"
     )
     report.set_defaults(run=_report)
+
+    examination = commands.add_parser("doctor", help="try the fast paths, collectives and training on your devices")
+    add_doctor_arguments(examination)
+    examination.set_defaults(run=doctor)
 
     slurm = commands.add_parser("submit", help="check a launch, then queue it on Slurm")
     add_submit_arguments(slurm)
@@ -76,17 +81,18 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def _data(arguments: argparse.Namespace) -> None:
-    from verl_lite.data.gsm8k import prepare_gsm8k
+    from verl_lite.data.public_sets import PUBLIC_SETS, write_public_set
 
     out = arguments.out.expanduser()
-    for name, rows in prepare_gsm8k(out, arguments.source and arguments.source.expanduser()).items():
+    for name, rows in write_public_set(PUBLIC_SETS[arguments.name], out, arguments.source).items():
         write_line(f"Wrote {rows} rows to {out / name}", sys.stdout)
 
 
 def _export(arguments: argparse.Namespace) -> None:
     from verl_lite.run.export import export_checkpoint
 
-    checkpoint, out = arguments.checkpoint.expanduser(), arguments.out.expanduser()
+    checkpoint = arguments.checkpoint.expanduser()
+    out = arguments.out.expanduser()
     used = export_checkpoint(
         checkpoint, out, arguments.adapter, arguments.base_model, arguments.trust_remote_code, arguments.dtype
     )

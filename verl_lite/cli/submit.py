@@ -10,17 +10,19 @@ import sys
 from itertools import filterfalse
 
 from verl_lite.cli.common import add_config_arguments, config_from
+from verl_lite.cli.doctor import doctors_config
 from verl_lite.config.plan import ceil_div
 from verl_lite.config.schema import Config
 from verl_lite.config.secrets import masked_line, shareable
 from verl_lite.config.sources import holds_secret
 from verl_lite.errors import ClusterError, ConfigError
-from verl_lite.redaction import redact
 from verl_lite.resources import shipped_folder
+from verl_lite.utils.redaction import redact
 
 log = logging.getLogger("verl_lite")
 SBATCH_OPTIONS = ("time", "partition", "account", "qos", "cpus-per-task", "mem", "job-name", "output")
-CPUS_A_GPU, GIB_A_GPU = 8, 48
+CPUS_A_GPU = 8
+GIB_A_GPU = 48
 NODES_OPTION = re.compile(r"^(--nodes\b=?|-N ?)")
 PYTHON_LINE = "python=${VERL_LITE_PYTHON:-python}"
 
@@ -28,6 +30,9 @@ PYTHON_LINE = "python=${VERL_LITE_PYTHON:-python}"
 def add_submit_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="print the job script and queue nothing")
     parser.add_argument("--config-only", action="store_true", help="do not check the model, the data or the reward")
+    parser.add_argument(
+        "--doctor", action="store_true", help="run verl-lite doctor on the job's nodes, and no training"
+    )
     for name in SBATCH_OPTIONS:
         parser.add_argument(f"--{name}", help="as in sbatch")
     parser.add_argument(
@@ -37,20 +42,22 @@ def add_submit_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def submit(arguments: argparse.Namespace) -> None:
-    config = config_from(arguments)
+    config = doctors_config(arguments) if arguments.doctor else config_from(arguments)
     nodes = _job_nodes(arguments.sbatch, config)
     options = _sbatch_options(arguments, config, nodes)
-    if not arguments.config_only:
-        from verl_lite.preflight import check_inputs
+    if not (arguments.config_only or arguments.doctor):
+        from verl_lite.preflight import load_inputs
         from verl_lite.preflight.settle import settle_paths
 
-        check_inputs(settle_paths(config))  # A login node says nothing about the job's hardware.
+        load_inputs(settle_paths(config))  # A login node says nothing about the job's hardware.
     words, variables = _trainer_arguments(arguments)
-    if config.trainer.v1.is_separate:  # The template would give the trainer every node of the job.
+    if (
+        config.trainer.v1.is_separate and not arguments.doctor
+    ):  # The template would give the trainer every node of the job.
         words.append(f"trainer.nnodes={config.trainer.nnodes}")
     # Slurm keeps the script, and users save what --dry-run prints. The options and the environment go to sbatch alone.
     public = [_job_name(shareable(config)["trainer"]["experiment_name"]), *filter(_is_public, options)]
-    script = _fill_template(nodes, public, words)
+    script = _fill_template(nodes, public, words, arguments.doctor)
     if arguments.dry_run:
         for name, override in variables.items():
             log.warning(f"The script leaves a secret out. Before sbatch, export {name}={_without_value(override)}")
@@ -110,7 +117,8 @@ def _resources_for_gpus(config: Config, nodes: int, given: list[str]) -> list[st
     def asked(pattern: str) -> str | None:
         return next((option for option in reversed(given) if re.match(pattern, option)), None)
 
-    request, gpus = asked(r"--gpus|--gres=.*gpu|-G"), config.trainer.n_gpus_per_node
+    request = asked(r"--gpus|--gres=.*gpu|-G")
+    gpus = config.trainer.n_gpus_per_node
     if not gpus and (count := re.search(r"(?:gpu(?::\w+)?:|[=:G] ?)(\d+)(?:,|$)", request or "")):
         gpus = ceil_div(int(count[1]), nodes if re.match(r"--gpus=|-G", request or "") else 1)
     gpus = gpus or 1
@@ -149,11 +157,13 @@ def _quote(word: str) -> str:
     return f"$'{text}'"
 
 
-def _fill_template(nodes: int, options: list[str], trainer_arguments: list[str]) -> str:
+def _fill_template(nodes: int, options: list[str], trainer_arguments: list[str], is_doctor: bool) -> str:
     name = "multi_node" if nodes > 1 else "single_node"
     lines = (shipped_folder("recipes") / "slurm" / f"{name}.sbatch").read_text().splitlines()
     directives = [line for line in lines if line.startswith("#SBATCH ")]
     body = lines[lines.index(directives[-1]) + 1 :]
+    if is_doctor:
+        body.insert(body.index(PYTHON_LINE), "VERL_LITE_DOCTOR=1")
     words = " \\\n  ".join(trainer_arguments)
     body[body.index(PYTHON_LINE)] = f'set -- {words} "$@"\npython={_quote(sys.executable)}'
     directives += [f"#SBATCH {shlex.quote(option)}" for option in options]

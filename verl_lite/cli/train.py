@@ -13,8 +13,12 @@ from verl_lite.config.references import unresolved
 from verl_lite.config.schema import Config
 from verl_lite.config.secrets import masked
 from verl_lite.errors import RunFailedError
-from verl_lite.heavy_imports import heavy_imports
-from verl_lite.streams import forgive_lost_output
+from verl_lite.utils.heavy_imports import heavy_imports
+from verl_lite.utils.streams import forgive_lost_output
+
+# How long a failed run may take to shut down and report. After a stall or a lost node, waiting seldom helps.
+SHUTDOWN_LIMIT_S = 10
+HUNG_SHUTDOWN_LIMIT_S = 1.5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,23 +37,31 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _launch(arguments: argparse.Namespace, until_reported: ExitStack) -> int | None:
     if arguments.multirun:
-        from verl_lite.cli.sweep import plan_sweep, run_sweep
-
-        sweep = plan_sweep(arguments.overrides, arguments.config_name, arguments.config_path)
-        if not arguments.cfg:
-            return run_sweep(sweep)
-        sweep.refuse_bad_runs()
-        for run in sweep.runs:
-            print(f"--- # {run.name}\n{_as_text(run.config, arguments.resolve)}", end="")
-    elif arguments.cfg:
-        print(_as_text(config_from(arguments), arguments.resolve), end="")
+        return _launch_sweep(arguments)
+    config = config_from(arguments)
+    if arguments.cfg:
+        print(_as_text(config, arguments.resolve), end="")
     else:
-        train(config_from(arguments), until_reported)
+        train(config, until_reported)
+    return None
+
+
+def _launch_sweep(arguments: argparse.Namespace) -> int | None:
+    from verl_lite.cli.sweep import plan_sweep, run_sweep
+
+    sweep = plan_sweep(arguments.overrides, arguments.config_name, arguments.config_path)
+    if not arguments.cfg:
+        return run_sweep(sweep)
+    sweep.refuse_bad_runs()
+    for run in sweep.runs:
+        print(f"--- # {run.name}\n{_as_text(run.config, arguments.resolve)}", end="")
     return None
 
 
 def _as_text(config: Config, resolve: bool) -> str:
-    return as_yaml(masked(unresolved(config.with_references(References()) if resolve else config)))
+    if resolve:
+        config = config.with_references(References())
+    return as_yaml(masked(unresolved(config)))
 
 
 def train(config: Config, until_reported: ExitStack) -> None:
@@ -66,15 +78,18 @@ def train(config: Config, until_reported: ExitStack) -> None:
             RayPPOTrainer(config).fit()
         except RunFailedError as error:
             # A lost head, or a stdout that nobody reads, can hold up both Ray's shutdown and the report.
-            deadline = threading.Timer(
-                1.5 if error.failure.kind in ("stalled", "node_lost") else 10, _exit_now, [error]
-            )
+            is_hung = error.failure.kind in ("stalled", "node_lost")
+            limit_s = HUNG_SHUTDOWN_LIMIT_S if is_hung else SHUTDOWN_LIMIT_S
+            deadline = threading.Timer(limit_s, _exit_now, [error])
             until_reported.callback(deadline.cancel)
             deadline.start()
             raise
 
 
 def _exit_now(error: RunFailedError) -> None:
-    (writer := threading.Thread(target=os.write, args=(2, f"{report_of(error)}\n".encode(errors="replace")))).start()
+    report = f"{report_of(error)}\n".encode(errors="replace")
+    # The write is in a thread because stderr may be a pipe that is full.
+    writer = threading.Thread(target=os.write, args=(2, report))
+    writer.start()
     writer.join(0.2)
     os._exit(error.exit_code)

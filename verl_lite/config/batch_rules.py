@@ -4,8 +4,15 @@ from collections.abc import Iterator
 from math import gcd, isqrt, lcm
 
 from verl_lite.config.keys import value_of
-from verl_lite.config.plan import REF, REWARD_MODEL, ROLLOUT, ceil_div, passes_in_use, plan_pass, world_is_known
-from verl_lite.config.roles import ACTOR
+from verl_lite.config.plan import (
+    REWARD_MODEL,
+    ROLLOUT,
+    ceil_div,
+    expert_keys,
+    passes_in_use,
+    plan_pass,
+    world_is_known,
+)
 from verl_lite.config.schema import Config
 from verl_lite.config.violations import Violation, violation
 
@@ -14,12 +21,8 @@ TRAIN_BATCH = "data.train_batch_size"
 
 def parallel_sizes(config: Config) -> Iterator[Violation]:
     passes = passes_in_use(config)
-    shards = {"actor": f"{ACTOR}.fsdp_config", "critic": "critic.fsdp", "reward_model": f"{REWARD_MODEL}.fsdp"}
-    shards["teacher"] = f"{REF}.fsdp_config"
-    if not config.actor_rollout_ref.reference_is_the_actor:
-        shards["ref"] = f"{REF}.fsdp_config"
     keys = [*dict.fromkeys(one.ulysses for one in passes.values() if one.ulysses)]
-    keys += dict.fromkeys(f"{shards[name]}.fsdp_size" for name in passes if name in shards)
+    keys += dict.fromkeys(f"{fsdp}.fsdp_size" for _, fsdp in expert_keys(config).values())
     world = config.trainer.world_size
     for key in keys:
         size = value_of(config, key)
@@ -30,9 +33,24 @@ def parallel_sizes(config: Config) -> Iterator[Violation]:
             yield violation(key, reason, *_neighbours(size, _divisors(world)))
 
 
+def expert_parallel_sizes(config: Config) -> Iterator[Violation]:
+    if not world_is_known(config):
+        return
+    for key, fsdp in dict(expert_keys(config).values()).items():
+        size = value_of(config, key)
+        shards = value_of(config, fsdp).shards(config.trainer.world_size)
+        if shards % size:
+            ranks = _ranks(config) if shards == config.trainer.world_size else f"{fsdp}.fsdp_size={shards}"
+            reason = f"{size} does not divide {ranks}: {shards} % {size} = {shards % size}."
+            yield violation(key, reason, *_neighbours(size, _divisors(shards)))
+
+
 def tensor_parallel_size(config: Config) -> Iterator[Violation]:
-    rollout, (nodes, per_node) = config.actor_rollout_ref.rollout, config.rollout_layout
-    size, world, ranks = rollout.tensor_model_parallel_size, nodes * per_node, _ranks(config)
+    rollout = config.actor_rollout_ref.rollout
+    (nodes, per_node) = config.rollout_layout
+    size = rollout.tensor_model_parallel_size
+    world = nodes * per_node
+    ranks = _ranks(config)
     is_known = world_is_known(config)
     if config.trainer.v1.is_separate:
         ranks = f"the rollout's {world} ranks ({ROLLOUT}.nnodes={nodes} x {ROLLOUT}.n_gpus_per_node={per_node})"
@@ -45,7 +63,8 @@ def tensor_parallel_size(config: Config) -> Iterator[Violation]:
 def mini_batches(config: Config) -> Iterator[Violation]:
     if config.only_evaluates:
         return
-    batch, n = config.data.train_batch_size, config.actor_rollout_ref.rollout.n
+    batch = config.data.train_batch_size
+    n = config.actor_rollout_ref.rollout.n
     ranks_by_key = {
         keys.mini: plan_pass(config, keys).data_parallel if world_is_known(config) else 1
         for keys in passes_in_use(config).values()
@@ -55,7 +74,8 @@ def mini_batches(config: Config) -> Iterator[Violation]:
     unit = lcm(*(ranks // gcd(ranks, n) for ranks in ranks_by_key.values()))
     for key, ranks in ranks_by_key.items():
         mini = value_of(config, key)
-        if reason := _mini_batch_fault(config, mini, ranks):
+        reason = _mini_batch_fault(config, mini, ranks)
+        if reason:
             valid = [size for size in _divisors(batch) if size % unit == 0]
             if valid:
                 yield violation(key, reason, *_neighbours(mini, valid))
@@ -70,7 +90,8 @@ def mini_batches(config: Config) -> Iterator[Violation]:
 
 
 def _mini_batch_fault(config: Config, mini: int, ranks: int) -> str | None:
-    batch, n = config.data.train_batch_size, config.actor_rollout_ref.rollout.n
+    batch = config.data.train_batch_size
+    n = config.actor_rollout_ref.rollout.n
     if mini > batch:
         return f"{mini} is larger than {TRAIN_BATCH}={batch}."
     if batch % mini:
@@ -86,13 +107,15 @@ def _mini_batch_fault(config: Config, mini: int, ranks: int) -> str | None:
 def micro_batches(config: Config) -> Iterator[Violation]:
     for keys in dict.fromkeys(passes_in_use(config).values()):
         local_key = f"{keys.micro}_per_gpu"
-        size, local_size = value_of(config, keys.micro), value_of(config, local_key)
+        size = value_of(config, keys.micro)
+        local_size = value_of(config, local_key)
         if local_size is not None and local_size < 1:
             yield violation(local_key, f"{local_size} is not positive.", 1, None)
         if size is None:
             continue
         # `parallel_sizes` holds the Ulysses size to a divisor of the world size, so one test covers both.
-        unit, divisor = config.trainer.world_size, _ranks(config)
+        unit = config.trainer.world_size
+        divisor = _ranks(config)
         if not world_is_known(config):
             unit = plan_pass(config, keys).sequence_parallel
             divisor = f"{keys.ulysses}={unit}"
@@ -111,12 +134,15 @@ def token_budgets(config: Config) -> Iterator[Violation]:
     for name, keys in passes_in_use(config).items():
         if config.only_evaluates and name != "reward_model":
             continue
-        plan, longest = plan_pass(config, keys), config.max_sequence_length
+        plan = plan_pass(config, keys)
+        longest = config.max_sequence_length
         source = (
             f"data.max_prompt_length={data.max_prompt_length} + data.max_response_length={data.max_response_length}"
         )
-        if name == "reward_model" and (limit := config.reward.reward_model.max_length) and limit < longest:
-            longest, source = limit, f"{REWARD_MODEL}.max_length"
+        limit = config.reward.reward_model.max_length
+        if name == "reward_model" and limit and limit < longest:
+            longest = limit
+            source = f"{REWARD_MODEL}.max_length"
         if plan.max_tokens is not None and plan.max_tokens < longest:
             budget = f"{value_of(config, keys.budget)} tokens x Ulysses size {plan.sequence_parallel}"
             reason = f"{budget} = {plan.max_tokens} cannot hold the longest sequence, {longest} ({source})."

@@ -28,6 +28,7 @@ from verl_lite.config.keys import (
     value_in,
     value_of,
 )
+from verl_lite.config.multi_turn import VERIFIERS_PREFIX
 from verl_lite.config.off_policy import CORRECTION, MODE
 from verl_lite.config.plan import plan_rollout
 from verl_lite.config.references import Placeholders, escape, unresolved
@@ -36,8 +37,8 @@ from verl_lite.config.schema import Config
 from verl_lite.config.sources import Setting, find_file, first_line, read_settings
 from verl_lite.config.verl_keys import Unsupported
 from verl_lite.config.violations import Violation, as_text, refuse
-from verl_lite.redaction import one_line
 from verl_lite.resources import shipped_folder
+from verl_lite.utils.redaction import one_line
 
 logger = logging.getLogger("verl_lite")
 setup_globals()  # Hydra's own resolvers, such as `${now:%H-%M}`.
@@ -45,8 +46,16 @@ OmegaConf.register_new_resolver("configs_dir", lambda: str(shipped_folder("confi
 
 # A current name -> the settings in force for it, one for each name that it was given under.
 Chosen = dict[str, list[Setting]]
-DEFAULTS = {key: f"${{{other}}}" if (other := followed_key(key)) else field.default for key, field in FIELDS.items()}
 BAD_INTERPOLATION = (OmegaConfBaseException, RecursionError)
+
+
+def _default_of(key: str) -> Any:
+    """A key that follows another has a reference to it as its default."""
+    leader = followed_key(key)
+    return f"${{{leader}}}" if leader else FIELDS[key].default
+
+
+DEFAULTS = {key: _default_of(key) for key in FIELDS}
 
 
 def load_config(
@@ -62,23 +71,29 @@ def load_config(
     for setting in settings:  # A refusal may quote any of them.
         secrets.remember_literals(setting.value, setting.name)
     secrets.remember_variables({verl_names.current_name(setting.name): setting.value for setting in settings})
+
     chosen = _choose(settings, violations)
     relocation = _relocate(chosen, settings, file)
+
     faults: dict[str, Violation] = {}
     tree = _interpolation_tree(chosen, faults)
     values = _resolve(chosen, tree, faults)
-    config = _validate(values, chosen, faults)
+    config = _with_rows_of_verifiers(_validate(values, chosen, faults), chosen)
+
     violations += faults.values()
-    for key, (setting, *_) in chosen.items():
-        if isinstance(entry := verl_names.treatment_of(key), Unsupported) and key in values:
-            violations += verl_names.check_unsupported(setting.name, values[key], entry, config, setting.from_file)
-    # A faulty key is at its default in `config`, so what the rules say about it would mislead.
-    violations += [found for found in find_violations(config) if faults.keys().isdisjoint(_keys_named_in(found))]
+    violations += _unsupported_settings(config, chosen, values)
+    for violation in find_violations(config):
+        # A faulty key is at its default in `config`, so what the rules say about it would mislead.
+        if faults.keys().isdisjoint(_keys_named_in(violation)):
+            violations.append(violation)
     refuse(violations)
+
     config = _with_default_correction(config, chosen)
     config = config.with_references(_references(config, tree))
     secrets.remember_secrets(config)
-    for notice in filter(None, [relocation, *_notices(config, chosen)]):
+    if relocation:
+        logger.warning(relocation)
+    for notice in _notices(config, chosen):
         logger.warning(notice)
     return config
 
@@ -98,15 +113,19 @@ def _choose(settings: list[Setting], violations: list[Violation]) -> Chosen:
     chosen: Chosen = {}
     for setting in settings:
         key = verl_names.current_name(setting.name)
-        is_unset = setting.value is None and (key != setting.name or key in SECTIONS or key in OPEN_DICTS)
         value = verl_names.rename_references(setting.value, setting.name)
-        rivals = [old for old in chosen.get(key, []) if old.from_file == setting.from_file and old.name != setting.name]
-        if not (in_schema(key) or verl_names.treatment_of(key) or (key in SECTIONS and value in (None, {}))):
+        is_empty_section = key in SECTIONS and value in (None, {})
+        if not (in_schema(key) or verl_names.treatment_of(key) or is_empty_section):
             violations.append(verl_names.unknown_key(setting.name))
-        elif setting.resets or (is_unset and not rivals and not setting.from_file):
+            continue
+
+        is_unset = setting.value is None and (key != setting.name or key in SECTIONS or key in OPEN_DICTS)
+        earlier = chosen.get(key, [])
+        aliases = [other for other in earlier if other.from_file == setting.from_file and other.name != setting.name]
+        if setting.resets or (is_unset and not aliases and not setting.from_file):
             chosen = {other: kept for other, kept in chosen.items() if key not in lineage(other)}
         elif not (is_unset or _adds_nothing(key, setting.name, value)):
-            chosen[key] = [replace(setting, value=value), *rivals]
+            chosen[key] = [replace(setting, value=value), *aliases]
     return chosen
 
 
@@ -119,23 +138,43 @@ def _adds_nothing(key: str, name: str, value: Any) -> bool:
 
 def _relocate(chosen: Chosen, settings: list[Setting], file: Path) -> str | None:
     """Point a saved config at the run folder that it lies in, or that the overrides name. Returns the notice."""
-    key, in_file = relaunch.RUN_FOLDER, _choose([setting for setting in settings if setting.from_file], [])
-    if key not in in_file or not (here := relaunch.run_around(file, in_file[key][0].value)):
+    key = relaunch.RUN_FOLDER
+    in_file = _choose([setting for setting in settings if setting.from_file], [])
+    if key not in in_file:
         return None
-    saved, given = (_resolve(one, _interpolation_tree(one, {}), {}) for one in (in_file, chosen))
+    enclosing_run = relaunch.run_around(file, in_file[key][0].value)
+    if not enclosing_run:
+        return None
+
+    saved = _resolve_leniently(in_file)
+    given = _resolve_leniently(chosen)
     is_overridden = chosen.get(key) != in_file[key]
-    old, new = saved.get(key), given.get(key) if is_overridden else str(here)
+    old = saved.get(key)
+    new = given.get(key) if is_overridden else str(enclosing_run)
     if not (isinstance(old, str) and isinstance(new, str)):
         return None  # The refusal follows.
-    old, new = (os.path.abspath(os.path.expanduser(folder)) for folder in (old, new))
+    old = os.path.abspath(os.path.expanduser(old))
+    new = os.path.abspath(os.path.expanduser(new))
     if os.path.realpath(old) == os.path.realpath(new):
         return None
-    moved = relaunch.moved_paths(saved, old, new) | {key: new}
-    moved = {name: value for name, value in moved.items() if chosen.get(name) == in_file.get(name)}
-    chosen |= {name: [Setting(name, map_strings(value, escape), from_file=True)] for name, value in moved.items()}
-    if is_overridden:
-        return one_line(f"{' and '.join(moved)} lay inside {old}, and will now be inside {new}.") if moved else None
-    return one_line(f"{file.name} was saved in {old}, but the run goes on in {new}. Set {key} to choose a folder.")
+
+    moved = []
+    new_paths = relaunch.moved_paths(saved, old, new) | {key: new}
+    for name, value in new_paths.items():
+        if chosen.get(name) == in_file.get(name):  # A path that an override gives stays where it is.
+            chosen[name] = [Setting(name, map_strings(value, escape), from_file=True)]
+            moved.append(name)
+    if not is_overridden:
+        return one_line(f"{file.name} was saved in {old}, but the run goes on in {new}. Set {key} to choose a folder.")
+    if moved:
+        return one_line(f"{' and '.join(moved)} lay inside {old}, and will now be inside {new}.")
+    return None
+
+
+def _resolve_leniently(chosen: Chosen) -> dict[str, Any]:
+    """The values that can be filled in. The faults of the others are not recorded."""
+    tree = _interpolation_tree(chosen, faults={})
+    return _resolve(chosen, tree, faults={})
 
 
 def _resolve(chosen: Chosen, tree: DictConfig, faults: dict[str, Violation]) -> dict[str, Any]:
@@ -187,14 +226,16 @@ def _fill_in(value: Any, tree: DictConfig) -> Any:
 
 def _references(config: Config, tree: DictConfig) -> References:
     """Fill everything in once more, but for the environment's variables."""
-    settings, placeholders = OmegaConf.to_container(tree), Placeholders()
+    settings = OmegaConf.to_container(tree)
     if "oc.env" not in str(settings):
         return References()
+    placeholders = Placeholders()
     without_variables = OmegaConf.create(map_strings(settings, placeholders.insert) | placeholders.as_settings())
     OmegaConf.copy_cache(tree, without_variables)  # `${now:...}` keeps its time.
     by_key = {}
     for key in FIELDS:
-        if "${" not in str(written := value_in(settings, key)):
+        written = value_in(settings, key)
+        if "${" not in str(written):
             continue
         value = _fill_in(written, tree)
         with suppress(*BAD_INTERPOLATION):
@@ -211,27 +252,51 @@ def _references(config: Config, tree: DictConfig) -> References:
 def _validate(values: dict[str, Any], chosen: Chosen, faults: dict[str, Violation]) -> Config:
     """A key with a bad value is recorded and left at its default, so that the rules can still look at the rest."""
     # What is left out here stays unset in the Config, which is how the pre-flight knows what it may choose.
-    ours = {k: v for k, v in values.items() if in_schema(k) and (_is_given(k, chosen) or v != FIELDS[k].default)}
+    given = {}
+    for key, value in values.items():
+        if in_schema(key) and (_is_given(key, chosen) or value != FIELDS[key].default):
+            given[key] = value
     try:
-        return Config.model_validate(nest(ours))
+        return Config.model_validate(nest(given))
     except ValidationError as error:
-        for detail in error.errors():
-            key = next(key for key in lineage(".".join(map(str, detail["loc"]))) if key in FIELDS)
-            ours = {other: value for other, value in ours.items() if key not in lineage(other)}
-            if key in chosen or not followed_key(key):  # A follower would only repeat its leader's fault.
-                subject = (
-                    verl_names.unsupported_value(key, detail["input"]) or f"{as_text(detail['input'])} is not valid."
-                )
-                reason = f"{subject} {detail['msg']}."
-                faults.setdefault(key, Violation(chosen[key][0].name if key in chosen else key, reason))
-    return Config.model_validate(nest(ours))
+        details = error.errors()
+
+    for detail in details:
+        location = ".".join(map(str, detail["loc"]))
+        key = next(key for key in lineage(location) if key in FIELDS)
+        given = {other: value for other, value in given.items() if key not in lineage(other)}
+        if key not in chosen and followed_key(key):
+            continue  # A follower would only repeat its leader's fault.
+        name = chosen[key][0].name if key in chosen else key
+        subject = verl_names.unsupported_value(key, detail["input"]) or f"{as_text(detail['input'])} is not valid."
+        faults.setdefault(key, Violation(name, f"{subject} {detail['msg']}."))
+    return Config.model_validate(nest(given))
+
+
+def _unsupported_settings(config: Config, chosen: Chosen, values: dict[str, Any]) -> list[Violation]:
+    """A violation for each of verl's keys that asks for something that verl_lite does not do."""
+    violations: list[Violation] = []
+    for key, (setting, *_) in chosen.items():
+        treatment = verl_names.treatment_of(key)
+        if isinstance(treatment, Unsupported) and key in values:
+            violations += verl_names.check_unsupported(setting.name, values[key], treatment, config, setting.from_file)
+    return violations
+
+
+def _with_rows_of_verifiers(config: Config, chosen: Chosen) -> Config:
+    """A `verifiers` environment brings its own data sets, unless the user names others."""
+    if not config.actor_rollout_ref.rollout.multi_turn.agent.verifiers:
+        return config
+    splits = {"data.train_files": "train", "data.val_files": "eval"}
+    return config.with_values({key: [VERIFIERS_PREFIX + split] for key, split in splits.items() if key not in chosen})
 
 
 def _with_default_correction(config: Config, chosen: Chosen) -> Config:
     """Stale samples get decoupled PPO, unless the user has said how to weight them."""
     key = f"{CORRECTION}.rollout_is"
     # A synchronous run's saved config lists the key as null, which says nothing about a mode that an override adds.
-    is_chosen = key in chosen and not (chosen[key][0].from_file and MODE in chosen and not chosen[MODE][0].from_file)
+    mode_is_overridden = MODE in chosen and not chosen[MODE][0].from_file
+    is_chosen = key in chosen and not (chosen[key][0].from_file and mode_is_overridden)
     settings = config.algorithm.rollout_correction
     if is_chosen or settings.rollout_is or settings.bypass_mode or not plan_rollout(config).can_be_stale:
         return config
@@ -239,25 +304,33 @@ def _with_default_correction(config: Config, chosen: Chosen) -> Config:
 
 
 def _is_given(key: str, chosen: Chosen) -> bool:
-    return key in chosen or bool((leader := followed_key(key)) and _is_given(leader, chosen))
+    """Whether the user has set the key, or the key that it follows."""
+    if key in chosen:
+        return True
+    leader = followed_key(key)
+    return _is_given(leader, chosen) if leader else False
 
 
-def _keys_named_in(found: Violation) -> Iterator[str]:
-    for key in re.findall(r"\w+(?:\.\w+)+", f"{found.key} {found.reason}"):
+def _keys_named_in(violation: Violation) -> Iterator[str]:
+    for key in re.findall(r"\w+(?:\.\w+)+", f"{violation.key} {violation.reason}"):
         yield key
-        if key in FIELDS and (other := followed_key(key)):
-            yield other
+        leader = followed_key(key) if key in FIELDS else None
+        if leader:
+            yield leader
 
 
 def _notices(config: Config, chosen: Chosen) -> Iterator[str]:
     names_by_reason: dict[str, list[str]] = {}
     for key, (setting, *_) in chosen.items():
-        if isinstance(why := verl_names.treatment_of(key), str):
-            names_by_reason.setdefault(why, []).append(setting.name)
+        treatment = verl_names.treatment_of(key)
+        if isinstance(treatment, str):  # The text says why the key is ignored.
+            names_by_reason.setdefault(treatment, []).append(setting.name)
     if names_by_reason:
         groups = (f"\n- {', '.join(names)}\n  ({why})" for why, names in names_by_reason.items())
         yield "These keys have no effect on results here:" + "".join(groups)
-    kl_key, kl_coef = "algorithm.kl_ctrl.kl_coef", config.algorithm.kl_ctrl.kl_coef
+
+    kl_key = "algorithm.kl_ctrl.kl_coef"
+    kl_coef = config.algorithm.kl_ctrl.kl_coef
     # A saved config lists every key, so a file's default value says nothing about intent.
     is_wanted = kl_key in chosen and not (chosen[kl_key][0].from_file and kl_coef == FIELDS[kl_key].default)
     if is_wanted and kl_coef > 0 and not config.uses_reference:
@@ -265,7 +338,9 @@ def _notices(config: Config, chosen: Chosen) -> Iterator[str]:
             f"{kl_key} is set, but no KL term is on. Up to verl 0.3 it applied by default; "
             "for that, add algorithm.use_kl_in_reward=true."
         )
-    if keys := secrets.literal_secret_keys(config):
+
+    keys = secrets.literal_secret_keys(config)
+    if keys:
         variable = keys[0].rpartition(".")[2].upper()
         yield (
             f"A secret is written out in {', '.join(keys)}. The run's config.yaml keeps it, for its owner alone to "

@@ -67,8 +67,11 @@ class RolloutCorrectionConfig(Section):
     @field_validator("rollout_rs")
     @classmethod
     def _names_known_rules(cls, names: str | None) -> str | None:
-        if names is not None and (unknown := [name for name in _items(names) if name not in REJECTION_RULES]):
-            raise ValueError(f"{unknown[0]!r} is not one of {', '.join(REJECTION_RULES)}")
+        if names is None:
+            return None
+        for name in _items(names):
+            if name not in REJECTION_RULES:
+                raise ValueError(f"{name!r} is not one of {', '.join(REJECTION_RULES)}")
         return names
 
     @property
@@ -90,7 +93,8 @@ class RolloutCorrectionConfig(Section):
             return []
         if self.rollout_rs_threshold is None:
             raise ValueError(f"{CORRECTION}.rollout_rs needs a threshold")
-        names, thresholds = _items(self.rollout_rs), _items(str(self.rollout_rs_threshold))
+        names = _items(self.rollout_rs)
+        thresholds = _items(str(self.rollout_rs_threshold))
         if len(thresholds) not in (1, len(names)):
             raise ValueError(f"there are {len(thresholds)} thresholds for {len(names)} rule(s)")
         return list(map(_rule, names, thresholds * len(names)))
@@ -101,7 +105,8 @@ def _items(text: str) -> list[str]:
 
 
 def _rule(name: str, threshold: str) -> RejectionRule:
-    (level, _, estimator), bounds = name.rpartition("_"), Bounds.parse(threshold)
+    (level, _, estimator) = name.rpartition("_")
+    bounds = Bounds.parse(threshold)
     if estimator != "k1" and bounds.lower is not None:
         raise ValueError(f"{name} takes an upper bound alone, not {threshold}")
     if estimator == "k1" and bounds.lower is None:

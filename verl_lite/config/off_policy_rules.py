@@ -10,7 +10,9 @@ from verl_lite.config.violations import Violation, violation
 
 
 def rollout_nodes(config: Config) -> Iterator[Violation]:
-    nodes, mode, key = config.actor_rollout_ref.rollout.nnodes, config.trainer.v1, f"{ROLLOUT}.nnodes"
+    nodes = config.actor_rollout_ref.rollout.nnodes
+    mode = config.trainer.v1
+    key = f"{ROLLOUT}.nnodes"
     if mode.is_separate and not nodes:
         yield violation(key, f"it is 0, but {MODE}=separate_async gives the rollout workers of its own.", 1)
     if nodes and not mode.is_separate:
@@ -20,9 +22,11 @@ def rollout_nodes(config: Config) -> Iterator[Violation]:
 
 def sync_interval(config: Config) -> Iterator[Violation]:
     mode = config.trainer.v1
-    if not (mode.is_separate and (interval := mode.separate_async.parameter_sync_step)):
+    interval = mode.separate_async.parameter_sync_step
+    if not (mode.is_separate and interval):
         return
-    batch, mini = config.data.train_batch_size, config.actor_rollout_ref.actor.ppo_mini_batch_size
+    batch = config.data.train_batch_size
+    mini = config.actor_rollout_ref.actor.ppo_mini_batch_size
     if interval * mini % batch:
         reason = (
             f"{interval} mini-batches of {ACTOR}.ppo_mini_batch_size={mini} are not a whole number of steps of "
@@ -43,7 +47,8 @@ def staleness(config: Config) -> Iterator[Violation]:
 
 
 def correction(config: Config) -> Iterator[Violation]:
-    settings, loss = config.algorithm.rollout_correction, config.actor_rollout_ref.actor.policy_loss.loss_mode
+    settings = config.algorithm.rollout_correction
+    loss = config.actor_rollout_ref.actor.policy_loss.loss_mode
     try:
         settings.rejection_rules()
     except ValueError as error:

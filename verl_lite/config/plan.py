@@ -54,7 +54,7 @@ class RolloutPlan:
 
 @dataclass(frozen=True)
 class Plan:
-    """`passes` holds those in use of: actor, log_prob, ref, teacher, critic, values, reward_model."""
+    """A step's sizes. `passes` has the ones in use: actor, log_prob, ref, teacher, critic, values, reward_model."""
 
     world_size: int
     prompts: int
@@ -99,11 +99,13 @@ def _log_prob_keys(role: str, model: str) -> PassKeys:
 def passes_in_use(config: Config) -> dict[str, PassKeys]:
     passes = {"actor": _update_keys(ACTOR), "log_prob": _log_prob_keys(ROLLOUT, ACTOR)}
     if config.uses_reference:
-        passes["ref"] = _log_prob_keys(REF, ACTOR if config.actor_rollout_ref.reference_is_the_actor else REF)
+        model = ACTOR if config.actor_rollout_ref.reference_is_the_actor else REF
+        passes["ref"] = _log_prob_keys(REF, model)
     if config.distillation.enabled:
         passes["teacher"] = _log_prob_keys(REF, REF)
     if config.uses_critic:
-        critic = passes["critic"] = _update_keys("critic")
+        critic = _update_keys("critic")
+        passes["critic"] = critic
         passes["values"] = PassKeys(
             micro="critic.forward_micro_batch_size",
             dynamic=critic.dynamic,
@@ -119,6 +121,16 @@ def passes_in_use(config: Config) -> dict[str, PassKeys]:
             ulysses=None,
         )
     return passes
+
+
+def expert_keys(config: Config) -> dict[str, tuple[str, str]]:
+    """For each role in use with a model of its own: the key of its expert-parallel size, and of its FSDP section."""
+    sections = {"actor": f"{ACTOR}.fsdp_config", "critic": "critic.fsdp", "reward_model": f"{REWARD_MODEL}.fsdp"}
+    sections["teacher"] = f"{REF}.fsdp_config"
+    if not config.actor_rollout_ref.reference_is_the_actor:
+        sections["ref"] = f"{REF}.fsdp_config"
+    in_use = {name: sections[name] for name in passes_in_use(config) if name in sections}
+    return {name: (f"{fsdp.rpartition('.')[0]}.expert_parallel_size", fsdp) for name, fsdp in in_use.items()}
 
 
 def ceil_div(total: int, parts: int) -> int:
@@ -143,34 +155,46 @@ def plan_pass(config: Config, keys: PassKeys) -> PassPlan:
 
 def _micro_rows(config: Config, keys: PassKeys, data_parallel: int) -> int | None:
     for key in filter(None, [keys.micro, keys.fallback_micro]):
-        if (per_rank := value_of(config, f"{key}_per_gpu")) is not None:
+        per_rank = value_of(config, f"{key}_per_gpu")
+        if per_rank is not None:
             return per_rank
-        if (overall := value_of(config, key)) is not None:
+        overall = value_of(config, key)
+        if overall is not None:
             return max(1, overall // data_parallel)
     return None
 
 
 def plan_rollout(config: Config) -> RolloutPlan:
-    mode, batch, roles = config.trainer.v1, config.data.train_batch_size, config.actor_rollout_ref
+    mode = config.trainer.v1
+    roles = config.actor_rollout_ref
+    batch_size = config.data.train_batch_size
     world_size = prod(config.rollout_layout)
+
     max_age = mode.sampler.max_off_policy_threshold if mode.is_async else None
-    drops = mode.is_async and mode.sampler.max_off_policy_strategy == "drop"
-    ahead = round(mode.batches_ahead * batch)
-    interval = (mode.is_separate and mode.separate_async.parameter_sync_step) or 0
+    prompts_ahead = round(mode.batches_ahead * batch_size)
+    if max_age is not None:
+        prompts_ahead = min(prompts_ahead, (max_age - 1) * batch_size)
+
+    updates_between_syncs = 0
+    if mode.is_separate:
+        updates_between_syncs = mode.separate_async.parameter_sync_step or 0
+
     return RolloutPlan(
         is_separate=mode.is_separate,
         world_size=world_size,
         engines=max(1, world_size // roles.rollout.tensor_model_parallel_size),
-        prompts_ahead=ahead if max_age is None else min(ahead, (max_age - 1) * batch),
-        steps_between_syncs=max(1, interval * roles.actor.ppo_mini_batch_size // batch),
+        prompts_ahead=prompts_ahead,
+        steps_between_syncs=max(1, updates_between_syncs * roles.actor.ppo_mini_batch_size // batch_size),
         max_age=max_age,
-        drops_stale_groups=drops,
+        drops_stale_groups=mode.is_async and mode.sampler.max_off_policy_strategy == "drop",
         has_turns=roles.rollout.multi_turn.is_on,
     )
 
 
 def make_plan(config: Config) -> Plan:
-    prompts, actor, critic = config.data.train_batch_size, config.actor_rollout_ref.actor, config.critic
+    prompts = config.data.train_batch_size
+    actor = config.actor_rollout_ref.actor
+    critic = config.critic
     return Plan(
         world_size=config.trainer.world_size,
         prompts=prompts,
@@ -191,8 +215,9 @@ def total_steps(config: Config, train_rows: int) -> int:
 def plan_summary(config: Config, train_rows: int | None) -> dict[str, Any]:
     """The plan as JSON. What depends on data that has not been read is null."""
     summary = asdict(make_plan(config))
-    for one in summary["passes"].values():
-        one["micro_batches_per_rank"] = one["max_rows"] and ceil_div(one["rows_per_rank"], one["max_rows"])
+    for sizes in summary["passes"].values():
+        max_rows = sizes["max_rows"]
+        sizes["micro_batches_per_rank"] = ceil_div(sizes["rows_per_rank"], max_rows) if max_rows else None
     steps = config.trainer.total_training_steps if train_rows is None else total_steps(config, train_rows)
     return summary | {"train_rows": train_rows, "total_steps": steps}
 
@@ -200,8 +225,11 @@ def plan_summary(config: Config, train_rows: int | None) -> dict[str, Any]:
 def describe_plan(config: Config, train_rows: int | None) -> str:
     plan = plan_summary(config, train_rows)
     assumed = "" if world_is_known(config) else " (1 a node assumed: trainer.n_gpus_per_node is not set)"
-    updates = f"{plan['actor_updates']} actor" + (f", {plan['critic_updates']} critic" if config.uses_critic else "")
-    steps, n = plan["total_steps"], config.actor_rollout_ref.rollout.n
+    updates = f"{plan['actor_updates']} actor"
+    if config.uses_critic:
+        updates += f", {plan['critic_updates']} critic"
+    steps = plan["total_steps"]
+    n = config.actor_rollout_ref.rollout.n
     facts = {
         "ranks": f"{plan['world_size']}{assumed}",
         "each step": f"{plan['prompts']} prompts x {n} = {plan['sequences']} sequences",
@@ -212,17 +240,19 @@ def describe_plan(config: Config, train_rows: int | None) -> str:
         facts |= _describe_async(config)
     lines = ["Batch plan", *(f"  {name:<16}{fact}" for name, fact in facts.items())]
     lines.append(f"  {'pass':<16}{'data x sequence':<17}{'rows a rank':<13}micro-batches a rank")
-    for name, one in plan["passes"].items():
-        cut = f"{one['micro_batches_per_rank']}, of at most {one['max_rows']} rows"
-        if one["max_tokens"]:
-            cut = f"as needed, of at most {one['max_tokens']} tokens"
-        layout = f"{one['data_parallel']} x {one['sequence_parallel']}"
-        lines.append(f"  {name:<16}{layout:<17}{one['rows_per_rank']:<13}{cut}")
+    for name, sizes in plan["passes"].items():
+        if sizes["max_tokens"]:
+            micro_batches = f"as needed, of at most {sizes['max_tokens']} tokens"
+        else:
+            micro_batches = f"{sizes['micro_batches_per_rank']}, of at most {sizes['max_rows']} rows"
+        layout = f"{sizes['data_parallel']} x {sizes['sequence_parallel']}"
+        lines.append(f"  {name:<16}{layout:<17}{sizes['rows_per_rank']:<13}{micro_batches}")
     return "\n".join(lines)
 
 
 def _describe_async(config: Config) -> dict[str, str]:
-    plan, correction = plan_rollout(config), config.algorithm.rollout_correction
+    plan = plan_rollout(config)
+    correction = config.algorithm.rollout_correction
     facts = {"mode": f"{config.trainer.v1.trainer_mode}, {plan.prompts_ahead} prompts ahead"}
     if plan.is_separate:
         facts["rollout ranks"] = f"{plan.world_size}, with new weights every {plan.steps_between_syncs} step(s)"

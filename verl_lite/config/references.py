@@ -27,7 +27,8 @@ class Placeholders:
     def insert(self, text: str) -> str:
         # The outermost interpolation is kept whole, as in `${oc.decode:${oc.env:N}}`.
         for found in reversed(parse(text).text().interpolation() if "oc.env" in text else []):
-            start, end = found.start.start, found.stop.stop + 1
+            start = found.start.start
+            end = found.stop.stop + 1
             if "oc.env" in text[start:end]:
                 self._references.append(text[start:end])
                 text = f"{text[:start]}${{{PLACEHOLDERS}.{len(self._references) - 1}}}{text[end:]}"

@@ -28,7 +28,8 @@ def run_around(file: Path, named_folder: Any) -> Path | None:
     if not any(any(folder.glob(pattern)) for pattern in SIGNS_OF_A_RUN):
         return None
     with suppress(OSError, ValueError, yaml.YAMLError, LookupError, TypeError):
-        saved = yaml.safe_load(text := (folder / "config.yaml").read_text(encoding="utf-8"))
+        text = (folder / "config.yaml").read_text(encoding="utf-8")
+        saved = yaml.safe_load(text)
         # The first release wrote no header, but every section, which a file written by hand does not have.
         is_unedited = text.startswith(header_for(named_folder)) if text.startswith(HEADER) else "watchdog" in saved
         if is_unedited and saved["trainer"]["default_local_dir"] == named_folder:
@@ -42,8 +43,11 @@ def moved_paths(saved: dict[str, Any], old: str, new: str) -> dict[str, Any]:
     """The saved values that lay inside the run folder `old`, as paths in `new`. An input moves only if it is there."""
 
     def move(path: str, is_output: bool) -> str:
-        for resolve in (os.path.abspath, os.path.realpath) if os.path.isabs(path) else ():
-            if (inner := Path(resolve(path))).is_relative_to(resolve(old)):
+        if not os.path.isabs(path):
+            return path
+        for resolve in (os.path.abspath, os.path.realpath):
+            inner = Path(resolve(path))
+            if inner.is_relative_to(resolve(old)):
                 moved = str(new / inner.relative_to(resolve(old)))
                 return moved if is_output or os.path.exists(moved) or glob(moved) else path
         return path

@@ -31,9 +31,14 @@ FOR_VALUES = "It is for the pass that computes values; null follows the update's
 DYNAMIC = "Cut micro-batches by the token budget even where a micro-batch size is set."
 BUDGET = "The most tokens in one micro-batch on one device."
 CHOSEN = " On CUDA it is chosen from the GPU's memory unless you set it."
+EXPERTS = "Ranks that the experts of a mixture are spread over, so that tokens travel and not weights."
 RECOMPUTE = "Recompute each layer in the backward pass to save memory." + CHOSEN
 COMPILE = "Compile this role's layers; null compiles them on CUDA only."
+STANDALONE_SHARE = 0.85
 ULYSSES = "Ranks that share each sequence."
+
+
+Towers = Literal["removed", "frozen", "trained"]
 
 
 class OptimConfig(Section):
@@ -57,13 +62,27 @@ class CriticOptimConfig(OptimConfig):
 class FsdpConfig(Section):
     fsdp_size: int = key(-1, "Ranks that one copy of the model is sharded over; -1 is all of them.")
     param_offload: bool = key(False, "Keep parameters in host memory between this role's phases.")
-    optimizer_offload: bool = key(False, "Keep optimizer state in host memory between updates.")
+    optimizer_offload: bool = key(False, "Keep optimizer state in host memory; a step fetches it piece by piece.")
+    offload_policy: bool = key(
+        False,
+        "Keep parameters, gradients and optimizer state in host memory, fetch one layer at a time, and step on the "
+        "CPU. It takes the place of `param_offload` and `optimizer_offload`.",
+    )
     reshard_after_forward: bool = key(True, "Free each layer's gathered weights after its forward pass.")
     keep_gathered: bool | None = key(
         None,
         "Gather and cast weights, and reduce gradients, once for all the micro-batches of a pass. It takes a whole "
-        "model and gradient on each rank. Null does so on one rank, and on CUDA wherever that fits.",
+        "model and gradient on each rank. Null does so on one rank, and on CUDA wherever that fits, unless "
+        "`offload_policy` is set.",
     )
+
+    def keeps_gathered(self, world_size: int) -> bool:
+        if self.keep_gathered is None:
+            return world_size == 1 and not self.offload_policy
+        return self.keep_gathered
+
+    def shards(self, world_size: int) -> int:
+        return self.fsdp_size if 0 < self.fsdp_size < world_size else world_size
 
 
 class CompiledFsdpConfig(FsdpConfig):
@@ -79,7 +98,7 @@ class PretrainedConfig(Section):
 class ModelConfig(PretrainedConfig):
     tokenizer_path: str | None = key(None, "The tokenizer, where it is not beside the model.")
     custom_chat_template: str | None = key(None, "A Jinja chat template that replaces the tokenizer's.")
-    external_lib: str | None = key(None, "A module that every worker imports before it builds a model.")
+    external_lib: str | None = key(None, "A module that every worker imports before it touches its device.")
     enable_gradient_checkpointing: bool = key(True, RECOMPUTE)
     lora_rank: Natural = key(0, "Train a LoRA adapter of this rank; 0 trains every weight.")
     lora_alpha: Positive = key(16, "LoRA's scale is alpha / rank.")
@@ -109,6 +128,12 @@ class CheckpointConfig(Section):
     )
 
 
+class RouterReplayConfig(Section):
+    mode: Literal["R3", "disabled"] = key(
+        "R3", "`R3`: in a mixture of experts, each token trains on the experts that the rollout sent it to."
+    )
+
+
 class ActorConfig(Section):
     ppo_mini_batch_size: Count = key(256, "Prompts in one optimizer update.")
     ppo_micro_batch_size: int | None = key(None, GLOBAL_MICRO)
@@ -117,6 +142,9 @@ class ActorConfig(Section):
     ppo_max_token_len_per_gpu: Count = key(16384, BUDGET + CHOSEN)
     ulysses_sequence_parallel_size: Count = key(1, ULYSSES)
     use_torch_compile: bool | None = key(None, COMPILE)
+    expert_parallel_size: Count = key(1, EXPERTS + CHOSEN)
+    router_replay: RouterReplayConfig = RouterReplayConfig()
+    freeze_vision_tower: bool = key(False, "With pictures, train only the language model, in the critic too.")
     ppo_epochs: Count = key(1, "Passes over each step's responses.")
     shuffle: bool = key(False, "Draw new mini-batches for each pass.")
     clip_ratio: NonNegative = key(0.2, "PPO's clip range.")
@@ -156,6 +184,7 @@ class RefModelConfig(Section):
 class RefConfig(LogProbConfig):
     model: RefModelConfig = RefModelConfig()
     ulysses_sequence_parallel_size: Count = follows(f"{ACTOR}.ulysses_sequence_parallel_size", 1, ULYSSES)
+    expert_parallel_size: Count = follows(f"{ACTOR}.expert_parallel_size", 1, EXPERTS + " It holds for teachers too.")
     use_torch_compile: bool | None = follows(f"{ACTOR}.use_torch_compile", None, COMPILE)
     fsdp_config: CompiledFsdpConfig = CompiledFsdpConfig()
 
@@ -166,10 +195,15 @@ class SamplingConfig(Section):
     temperature: NonNegative = key(1.0, "Divides the logits, in sampling and in every log-prob; 0 decodes greedily.")
     top_k: Annotated[int, Field(ge=-1)] = key(-1, "Sample among this many tokens; -1 or 0 is all.")
     top_p: Share = key(1.0, "Sample among the likeliest tokens that hold this much probability.")
+    min_p: Fraction = key(0.0, "Sample among the tokens that have at least this share of the likeliest's probability.")
 
     @property
     def greedy(self) -> bool:
         return not self.do_sample or self.temperature == 0
+
+    @property
+    def truncates(self) -> bool:
+        return not self.greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
     @property
     def log_prob_temperature(self) -> float:
@@ -197,7 +231,12 @@ class RolloutConfig(SamplingConfig, LogProbConfig):
     stop: Annotated[list[Annotated[str, Field(min_length=1)]] | None, ONE_OR_MANY] = key(
         None, "Stop strings. A response or turn ends with the token that completes one, and keeps it."
     )
-    max_num_seqs: Count = key(256, "The most responses that one engine decodes at once.")
+    max_kept_tokens: Natural = key(
+        32,
+        "With `top_k`, `top_p` or `min_p`, log-probs are normalised over the tokens that were kept. Without `top_k`, "
+        "a place where more than this many were kept takes the whole vocabulary. 0 does so everywhere.",
+    )
+    max_num_seqs: Count = key(256, "The most responses that one engine decodes at once." + CHOSEN)
     max_num_batched_tokens: Count = key(8192, "The most prompt tokens in one forward pass.")
     kv_cache_gb: Positive | None = key(
         None,
@@ -205,7 +244,12 @@ class RolloutConfig(SamplingConfig, LogProbConfig):
         "`hf` and 1 for vLLM.",
     )
     tensor_model_parallel_size: Count = key(1, "vLLM: ranks that share one engine.")
-    gpu_memory_utilization: Share = key(0.5, "The engine's share of each GPU, for its weights and KV cache.")
+    gpu_memory_utilization: Share = key(0.5, "The engine's share of each GPU, for its weights and KV cache." + CHOSEN)
+    standalone_gpu_memory_utilization: Share | None = key(
+        None,
+        "The engine's share of a GPU that only generates, in `separate_async`. Null is `gpu_memory_utilization` if "
+        f"you set that, and otherwise {STANDALONE_SHARE}.",
+    )
     max_model_len: Count | None = key(None, "vLLM: the context; null is prompt plus response.")
     enforce_eager: bool = key(False, "Generate with no CUDA graphs and no compiled layers.")
     enable_chunked_prefill: bool = key(True, "vLLM: split long prompts over forward passes.")
@@ -227,6 +271,18 @@ class RolloutConfig(SamplingConfig, LogProbConfig):
     multi_turn: MultiTurnConfig = MultiTurnConfig()
     val_kwargs: ValSamplingConfig = ValSamplingConfig()
 
+    @property
+    def kept_width(self) -> int:
+        """How many of each place's likeliest tokens the rollout must report, or 0."""
+        if not (self.truncates and self.max_kept_tokens):
+            return 0
+        return self.top_k if self.top_k > 0 else self.max_kept_tokens
+
+    def standalone(self) -> "RolloutConfig":
+        """The settings of an engine that has its device to itself."""
+        share = self.standalone_gpu_memory_utilization or self.gpu_memory_utilization
+        return self.model_copy(update={"free_cache_engine": False, "gpu_memory_utilization": share})
+
 
 class ActorRolloutRefConfig(Section):
     model: ModelConfig = ModelConfig()
@@ -237,7 +293,8 @@ class ActorRolloutRefConfig(Section):
     @property
     def own_reference(self) -> ModelConfig | None:
         """As in verl, it shares the actor's `override_config`."""
-        if (path := self.ref.model.path) is None or path == self.model.path:
+        path = self.ref.model.path
+        if path is None or path == self.model.path:
             return None
         return ModelConfig(path=path, **self.model.model_dump(include={"trust_remote_code", "override_config"}))
 
@@ -267,6 +324,7 @@ class CriticConfig(Section):
         "critic.ppo_max_token_len_per_gpu", 32768, "The token budget of the pass that computes values."
     )
     ulysses_sequence_parallel_size: Count = key(1, ULYSSES)
+    expert_parallel_size: Count = key(1, EXPERTS + CHOSEN)
     use_torch_compile: bool | None = follows(f"{ACTOR}.use_torch_compile", None, COMPILE)
     ppo_epochs: Count = follows(f"{ACTOR}.ppo_epochs", 1, "Passes over each step's responses.")
     shuffle: bool = follows(f"{ACTOR}.shuffle", False, "Draw new mini-batches for each pass.")
@@ -293,6 +351,7 @@ class RewardModelConfig(Section):
     micro_batch_size_per_gpu: int | None = key(None, LOCAL_MICRO)
     use_dynamic_bsz: bool = follows("critic.use_dynamic_bsz", False, DYNAMIC)
     forward_max_token_len_per_gpu: Count = follows("critic.forward_max_token_len_per_gpu", 32768, BUDGET)
+    expert_parallel_size: Count = key(1, EXPERTS + CHOSEN)
     fsdp: FsdpConfig = FsdpConfig()
 
     @property

@@ -37,7 +37,8 @@ def _run_rules(config: Config) -> Iterator[Violation]:
     for rule in RULES:
         violations = list(rule(config))
         yield from violations
-        if fix := preferred_fix(violations):
+        fix = preferred_fix(violations)
+        if fix:
             config = config.with_values(fix)
 
 
@@ -49,7 +50,8 @@ def _algorithm_names(config: Config) -> Iterator[Violation]:
         f"{ACTOR}.policy_loss.loss_mode": sorted({*registry.BUILT_IN_LOSSES, *registry.policy_losses}),
     }
     for key, names in names_by_key.items():
-        if (name := value_of(config, key)) not in names:
+        name = value_of(config, key)
+        if name not in names:
             reason = (
                 f"{name!r} is not one of {', '.join(names)}. "
                 "To add your own, register it in a module named by actor_rollout_ref.model.external_lib."
@@ -58,7 +60,8 @@ def _algorithm_names(config: Config) -> Iterator[Violation]:
 
 
 def _groups(config: Config) -> Iterator[Violation]:
-    rollout, estimator = config.actor_rollout_ref.rollout, config.algorithm.adv_estimator
+    rollout = config.actor_rollout_ref.rollout
+    estimator = config.algorithm.adv_estimator
     needs_group = estimator in registry.GROUP_ESTIMATORS and not config.distillation.is_alone
     filters = config.algorithm.filter_groups.enable
     user = "algorithm.filter_groups.enable" if filters and not needs_group else f"algorithm.adv_estimator={estimator}"
@@ -74,17 +77,20 @@ def _groups(config: Config) -> Iterator[Violation]:
 
 
 def _gdpo(config: Config) -> Iterator[Violation]:
-    keys, weights = config.algorithm.gdpo_reward_keys, config.algorithm.gdpo_reward_weights
-    registered = registry.estimators.get("gdpo")
-    may_be_theirs = config.actor_rollout_ref.model.external_lib or (registered and not registry.is_built_in(registered))
-    if config.algorithm.adv_estimator == "gdpo" and not (keys or may_be_theirs):
+    if config.algorithm.adv_estimator != "gdpo":
+        return
+    keys = config.algorithm.gdpo_reward_keys
+    weights = config.algorithm.gdpo_reward_weights
+    if not keys:
         yield violation("algorithm.gdpo_reward_keys", "gdpo needs the names of the reward's components, as [a,b].")
-    elif config.algorithm.adv_estimator == "gdpo" and keys and weights and len(weights) != len(keys):
+    elif weights and len(weights) != len(keys):
         yield violation("algorithm.gdpo_reward_weights", f"there are {len(weights)} for {len(keys)} keys.", None)
 
 
 def _distillation(config: Config) -> Iterator[Violation]:
-    settings, loss, key = config.distillation, config.distillation.distillation_loss, "distillation.teacher_models"
+    settings = config.distillation
+    loss = config.distillation.distillation_loss
+    key = "distillation.teacher_models"
     if not settings.enabled:
         return
     keys = [teacher.key for teacher in settings.teachers.values()]
@@ -106,7 +112,8 @@ def _distillation(config: Config) -> Iterator[Violation]:
 
 
 def _rollout(config: Config) -> Iterator[Violation]:
-    rollout, longest = config.actor_rollout_ref.rollout, config.max_sequence_length
+    rollout = config.actor_rollout_ref.rollout
+    longest = config.max_sequence_length
     if rollout.name == "hf" and rollout.tensor_model_parallel_size > 1:
         reason = f"it is {rollout.tensor_model_parallel_size}, but {ROLLOUT}.name=hf keeps a whole model on each rank."
         yield violation(f"{ROLLOUT}.tensor_model_parallel_size", reason, 1)
@@ -121,19 +128,44 @@ def _multi_turn(config: Config) -> Iterator[Violation]:
         yield violation(f"{MULTI_TURN}.environment.path", f"name the file that defines {settings.environment.name}.")
     elif settings.enable and not settings.is_on:
         reason = (
-            "nothing would answer the model. Set function_tool_path, tool_config_path or environment.path beside it."
+            "nothing would answer the model. Set function_tool_path, tool_config_path, environment.path or "
+            "agent.path beside it."
         )
         yield violation(f"{MULTI_TURN}.enable", reason)
 
 
+def _agent(config: Config) -> Iterator[Violation]:
+    settings = config.actor_rollout_ref.rollout.multi_turn
+    agent = settings.agent
+    key = f"{MULTI_TURN}.agent"
+    kinds = [name for name in ("path", "command", "verifiers") if getattr(agent, name)]
+    if not kinds:
+        given = [name for name, default in type(agent)() if getattr(agent, name) != default]
+        if given:
+            yield violation(f"{key}.{given[0]}", f"it is set, but there is no agent. Name its file in {key}.path.")
+        return
+    if len(kinds) > 1:
+        yield violation(f"{key}.{kinds[1]}", f"a run has one agent, and {key}.{kinds[0]} is set too.")
+    if agent.command and agent.kwargs:
+        yield violation(f"{key}.kwargs", "a command gets none. Write its arguments into agent.command.")
+    if settings.has_tools or settings.environment.path:
+        reason = "an agent runs its own tools, so the run can have no other tools and no environment."
+        yield violation(f"{key}.{kinds[0]}", reason)
+    if settings.max_user_turns:
+        yield violation(f"{MULTI_TURN}.max_user_turns", "an agent's turns are limited by max_assistant_turns.", None)
+
+
 def _reward(config: Config) -> Iterator[Violation]:
-    model, shaping = config.reward.reward_model, config.reward.reward_kwargs
+    model = config.reward.reward_model
+    shaping = config.reward.reward_kwargs
     if model.enable and not model.model_path:
         yield violation(f"{REWARD_MODEL}.model_path", f"{REWARD_MODEL}.enable needs a model: name its folder here.")
-    function, key = config.reward.custom_reward_function, "reward.custom_reward_function"
+    function = config.reward.custom_reward_function
+    key = "reward.custom_reward_function"
     if not function.names or len(set(function.names)) < len(function.names):
         yield violation(f"{key}.name", "it must name at least one function, and each only once.")
-    buffer, limit = shaping.overlong_buffer_cfg, shaping.max_resp_len
+    buffer = shaping.overlong_buffer_cfg
+    limit = shaping.max_resp_len
     if buffer.enable and not 0 < buffer.len <= limit:
         reason = f"{buffer.len} is not between 1 and reward.reward_kwargs.max_resp_len={limit}."
         yield violation(
@@ -142,7 +174,8 @@ def _reward(config: Config) -> Iterator[Violation]:
 
 
 def _data(config: Config) -> Iterator[Violation]:
-    data, batch = config.data, config.data.train_batch_size
+    data = config.data
+    batch = config.data.train_batch_size
     if not (data.train_files or config.trainer.val_only):
         yield violation("data.train_files", "it names no file.")
     if data.gen_batch_size not in (None, batch) and not config.algorithm.filter_groups.enable:
@@ -183,8 +216,10 @@ RULES = (
     _distillation,
     _rollout,
     _multi_turn,
+    _agent,
     off_policy_rules.rollout_nodes,
     batch_rules.parallel_sizes,
+    batch_rules.expert_parallel_sizes,
     batch_rules.tensor_parallel_size,
     batch_rules.mini_batches,
     off_policy_rules.sync_interval,

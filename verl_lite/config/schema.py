@@ -1,5 +1,6 @@
 """The typed config. Names and defaults are verl 0.9.1's wherever verl has the key."""
 
+from datetime import date
 from typing import Annotated, Any, Literal
 
 from pydantic import field_validator
@@ -19,7 +20,7 @@ from verl_lite.config.fields import (
     key,
 )
 from verl_lite.config.off_policy import ModeConfig, RolloutCorrectionConfig
-from verl_lite.config.roles import ActorRolloutRefConfig, CriticConfig, KlType, ModelConfig, RewardModelConfig
+from verl_lite.config.roles import ActorRolloutRefConfig, CriticConfig, KlType, ModelConfig, RewardModelConfig, Towers
 
 Files = Annotated[list[str], ONE_OR_MANY]
 Logger = Literal["console", "file", "tensorboard", "wandb", "mlflow"]
@@ -52,6 +53,13 @@ class DataConfig(Section):
     val_max_samples: int = key(-1, "Use at most this many validation rows; -1 is all.")
     prompt_key: str = key("prompt", "The column that holds messages or text.")
     answer_key: str | None = key(None, "A flat table's answer column, in place of `reward_model.ground_truth`.")
+    image_key: str = key("images", "The column that holds a row's pictures. A column `image` is read too.")
+    use_images: bool | None = key(
+        None, "Load the model's vision tower; null does where a row has a picture. Set it if only tools return them."
+    )
+    mm_processor_kwargs: dict[str, Any] = key({}, "Keyword arguments for the image processor, such as `max_pixels`.")
+    max_image_pixels: Count = key(50_000_000, "A picture with more pixels is refused.")
+    allow_image_urls: bool = key(False, "Fetch the pictures that rows give as URLs, once, before the run starts.")
     ground_truth_as: Literal["text", "stored"] = key(
         "text", "`text` gives the reward function a number as a string; `stored` gives each value as the file holds it."
     )
@@ -65,6 +73,9 @@ class DataConfig(Section):
         None, "Null applies the template where the model has one; false feeds prompts as raw text."
     )
     apply_chat_template_kwargs: dict[str, Any] = key({}, "Keyword arguments for the chat template.")
+    template_date: str | None = key(
+        None, "The date that a chat template prints, as `2025-01-31`; null is the day on which the run first started."
+    )
     max_prompt_length: Count = key(512, "The most tokens in a prompt.")
     max_response_length: Count = key(
         512, "The most tokens in a response, or in all turns of an episode and between them."
@@ -89,6 +100,11 @@ class DataConfig(Section):
         except LookupError:
             raise ValueError(f"Python knows no text encoding {name!r}; try cp1252, gbk or shift_jis") from None
         return name
+
+    @field_validator("template_date")
+    @classmethod
+    def _is_a_date(cls, text: str | None) -> str | None:
+        return None if text is None else date.fromisoformat(text).isoformat()
 
     @property
     def max_row_bytes(self) -> int:
@@ -169,7 +185,7 @@ class RewardConfig(Section):
     reward_model: RewardModelConfig = RewardModelConfig()
 
     @property
-    def counts_rule_reward(self) -> bool:
+    def adds_function_score(self) -> bool:
         """Whether the reward function's score is part of the reward."""
         if not self.reward_model.enable:
             return True
@@ -221,6 +237,7 @@ class TrainerConfig(Section):
     use_triton: bool | None = key(
         None, "Use our Triton kernels, on which compiled layers and CUDA graphs also depend; null uses them on CUDA."
     )
+    check_memory: bool = key(True, "Refuse a run that does not fit by estimate; false only warns of it.")
     nnodes: Count = key(1, "The trainer's nodes.")
     n_gpus_per_node: Count | None = key(None, "Workers on each node; null is all visible GPUs, or 1 on CPU.")
     seed: Natural = key(1, "Seeds data order, sampling and initialisation.")
@@ -231,13 +248,17 @@ class TrainerConfig(Section):
     val_only: bool = key(False, "Validate and stop.")
     pass_threshold: float = key(1.0, "For pass@k, a response passes where its `acc`, or else its score, reaches this.")
     test_freq: int = key(-1, "Validate every this many steps, and at the last; 0 or less is never.")
-    save_freq: int = key(-1, "Save every this many steps, and at the last; 0 or less is never.")
+    save_freq: int = key(-1, "Save every this many steps, and at the last; 0 or less leaves it to `save_last`.")
+    save_last: bool = key(True, "Save the last step even with no `save_freq`; false throws the trained weights away.")
     max_actor_ckpt_to_keep: Natural | None = key(None, "Keep this many checkpoints; null or 0 is all.")
     best_checkpoint_metric: str | None = key(None, "Also keep the checkpoint at which this validation metric is best.")
     best_checkpoint_mode: Literal["max", "min"] = key("max", "Whether the best is the highest or the lowest.")
     resume_mode: Literal["auto", "disable", "resume_path"] = key("auto", "`auto` resumes from the run folder.")
     resume_from_path: str | None = key(None, "The `global_step_N` folder for `resume_path`.")
     max_restarts: Natural = key(0, "Restarts from the last checkpoint after a worker failure.")
+    max_skipped_share: Fraction = key(
+        0.5, "A prompt whose responses are all skipped is replaced, until this share of the recent prompts has been."
+    )
     logger: Annotated[list[Logger], ONE_OR_MANY] = key(["console"], "Where metrics go besides metrics.jsonl.")
     log_val_generations: Natural = key(0, "Validation samples sent to the loggers.")
     rollout_data_dir: str | None = key(None, "Write each step's responses to `<step>.jsonl` here.")
@@ -280,13 +301,26 @@ class Config(Section):
         return has_kl_term or "ref_log_probs" in self.algorithm.extra_passes
 
     @property
+    def kept_width(self) -> int:
+        """Distillation keeps the whole vocabulary. A teacher must be able to object where one token alone was kept."""
+        return 0 if self.distillation.enabled else self.actor_rollout_ref.rollout.kept_width
+
+    @property
+    def towers(self) -> Towers:
+        """What becomes of the vision tower in a model that is trained."""
+        if not self.data.use_images:
+            return "removed"
+        return "frozen" if self.actor_rollout_ref.actor.freeze_vision_tower else "trained"
+
+    @property
     def only_evaluates(self) -> bool:
         """With no training rows, the rules of training do not apply."""
         return self.trainer.val_only and not self.data.train_files
 
     @property
     def teacher_sources(self) -> dict[str, ModelConfig]:
-        trusts, teachers = self.actor_rollout_ref.model.trust_remote_code, self.distillation.teachers
+        trusts = self.actor_rollout_ref.model.trust_remote_code
+        teachers = self.distillation.teachers
         return {name: ModelConfig(path=str(one.model_path), trust_remote_code=trusts) for name, one in teachers.items()}
 
     @property
@@ -296,7 +330,8 @@ class Config(Section):
     @property
     def rollout_layout(self) -> tuple[int, int]:
         """The nodes on which the rollout runs, and its workers on each."""
-        trainer, rollout = self.trainer, self.actor_rollout_ref.rollout
+        trainer = self.trainer
+        rollout = self.actor_rollout_ref.rollout
         if not trainer.v1.is_separate:
             return trainer.nnodes, trainer.n_gpus_per_node or 1
         return rollout.nnodes or 1, rollout.n_gpus_per_node or trainer.n_gpus_per_node or 1

@@ -4,13 +4,13 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 from typing import Any, Literal
 
 from verl_lite.config.keys import FIELDS, OPEN_DICTS, flatten, nest, value_of
 from verl_lite.config.references import INTERPOLATION, VARIABLE, unresolved
 from verl_lite.config.schema import Config
-from verl_lite.redaction import MASK, redact, remember
+from verl_lite.utils.redaction import MASK, redact, remember
 
 # These are searched in a name whose words are in lower case and joined by underscores.
 SECRET_NAME = re.compile(
@@ -29,6 +29,11 @@ URL_USER = re.compile(r"://([^\s/:@]*)(?::([^\s/]+))?@")
 URL_PARAMETER = re.compile(r"[?&;]([\w.-]+)=([^\s&#;]+)")
 WELL_KNOWN = re.compile(r"(?<=\bBearer )[\w.~+/=-]{8,}|\bsk-[\w-]{16,}|\b(?:hf|ghp)_[A-Za-z0-9]{30,}")
 ASSIGNMENT = re.compile(r"\b([\w-]+)['\"]?\s*[=:]\s*(?=(\S*))")
+# A name and its value in an error's text, as in `?key=...` or `{'x-api-key': '...'}`.
+NAMED_VALUE = re.compile(
+    r"(?P<start>[?&]|\b)(?P<name>[\w-]{1,64}+)['\"]?(?: ?[=:] ?)['\"]?(?=(?P<value>[\w.~+/=%-]{1,512}))"
+)
+OPAQUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w-]{20,}")
 DEFAULT = re.compile(VARIABLE.pattern + r"['\"]?\s*,\s*['\"]?((?:(?!\$\{)[^}'\"])+)['\"]?\s*\}")
 
 
@@ -39,9 +44,11 @@ def shareable(config: Config) -> dict[str, Any]:
     """
     remember_secrets(config)
     written = masked(unresolved(config))
-    numbers = {
-        key: value for key in config.references.by_key if isinstance(value := value_of(config, key), int | float)
-    }
+    numbers = {}
+    for key in config.references.by_key:
+        value = value_of(config, key)
+        if isinstance(value, int | float):
+            numbers[key] = value
     return json.loads(json.dumps(nest(written | numbers), default=str))
 
 
@@ -118,6 +125,32 @@ def masked_line(text: str) -> str:
     return masked(text)
 
 
+def masked_error(text: str) -> str:
+    """Masks what has the shape of a secret in an exception's text, where libraries quote the request that failed.
+
+    It finds keys that no config names, such as one in a tool's source. `redact` finds those that are known.
+    """
+    spans = [found.span() for found in WELL_KNOWN.finditer(text)]
+    for found in URL_USER.finditer(text):
+        if found[2] or _looks_random(found[1]):
+            spans.append(found.span(2 if found[2] else 1))
+    for found in NAMED_VALUE.finditer(text):
+        value = found["value"]
+        if found["start"]:  # A URL's key may go by any name, such as `appid`.
+            is_secret = _is_secret(found["name"], value) or bool(OPAQUE.fullmatch(value))
+        else:
+            is_secret = _looks_random(value) and _is_secret(found["name"], value)
+        if is_secret:
+            spans.append(found.span("value"))
+    pieces = []
+    position = 0
+    for start, end in sorted(spans):
+        if start >= position:
+            pieces += [text[position:start], MASK]
+        position = max(position, end)
+    return "".join([*pieces, text[position:]])
+
+
 def _leaves(tree: Any, key: str) -> Iterator[tuple[str, Any]]:
     if isinstance(tree, dict):
         for name, child in tree.items():
@@ -133,13 +166,14 @@ def _is_secret(key: str, value: Any) -> bool:
     """All that stands under a secret's name is secret, as in `credentials: {user: ..., pin: ...}`."""
     if isinstance(value, float) or str(value).strip().lower() in ("", "none", "true", "false"):
         return False
-    kinds, text = [_kind_of_name(name) for name in key.split(".")], str(value)
+    kinds = [_kind_of_name(name) for name in key.split(".")]
+    text = str(value)
     is_named = "secret" in kinds or (kinds[-1] == "key" and _looks_random(text))
     is_named |= kinds[-1] == "token" and not MODEL_TOKEN.fullmatch(text)
     return is_named and not (os.path.isabs(text) and os.path.exists(text))
 
 
-@cache
+@lru_cache(maxsize=4096)
 def _kind_of_name(name: str) -> Literal["secret", "token", "key"] | None:
     words = "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
     if ORDINARY_NAME.search(words):
@@ -150,6 +184,6 @@ def _kind_of_name(name: str) -> Literal["secret", "token", "key"] | None:
 
 
 def _looks_random(text: str) -> bool:
-    """It is long, and neither a sentence, a column's name, a number, a special token, a path nor a model's name."""
+    """Whether the text is long, and is no sentence, column name, number, special token, path or model name."""
     is_path = "/" in text and "://" not in text and not re.search(r"[A-Za-z0-9+]{16}", text)
     return len(text) >= 12 and not is_path and not re.fullmatch(r"(?s).*\s.*|[a-z_.]+|[\d.e+-]+|<.*>", text.strip())

@@ -37,8 +37,10 @@ def read_settings(overrides: Sequence[str], file: Path) -> tuple[list[Setting], 
     settings = [Setting(name, value, from_file=True) for name, value in flatten("", tree) if name]
     violations = []
     for override in overrides:
+        if override in group_choices:
+            continue
         try:
-            settings += [] if override in group_choices else _parse(override)
+            settings += _parse(override)
         except UNREADABLE as error:
             advice = "Write key=value, and quote a value with special characters: key=\"'a=b, c'\"."
             shown = masked_line(override)
@@ -66,7 +68,8 @@ def _parse(text: str) -> list[Setting]:
     name = override.key_or_group + (f"@{override.package}" if override.package else "")
     if override.is_delete():
         return [Setting(name, None, resets=True)]
-    if bounds := BOUNDS.fullmatch(text):  # Hydra would read the bounds 0.5_2 as the number 0.52.
+    bounds = BOUNDS.fullmatch(text)
+    if bounds:  # Hydra would read the bounds 0.5_2 as the number 0.52.
         return [Setting(name, bounds[1])]
     return [Setting(key, value) for key, value in flatten(name, override.value())]
 

@@ -18,7 +18,7 @@ from hydra.core.override_parser.types import Override
 from verl_lite.config.secrets import masked_line
 from verl_lite.config.sources import UNREADABLE, holds_secret
 from verl_lite.errors import ConfigError
-from verl_lite.redaction import MASK, one_line, redact
+from verl_lite.utils.redaction import MASK, one_line, redact
 
 MOST_RUNS = 1000
 BOUNDS_KEY = re.compile(r"\S*rollout_[ir]s_threshold=")

@@ -30,6 +30,11 @@ RENAMED = {
     f"{ACTOR}.policy_loss.tau_neg": f"{ACTOR}.tau_neg",
     f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size": f"{ACTOR}.ulysses_sequence_parallel_size",
     f"{REF}.fsdp_config.ulysses_sequence_parallel_size": f"{REF}.ulysses_sequence_parallel_size",
+    **{
+        f"{role}.megatron.expert_model_parallel_size": f"{role}.expert_parallel_size"
+        for role in (ACTOR, REF, "critic", REWARD_MODEL)
+    },
+    f"{ACTOR}.megatron.router_replay": f"{ACTOR}.router_replay",
     f"{ROLLOUT}.n_val": f"{ROLLOUT}.val_kwargs.n",  # These two come from forks of verl.
     f"{ROLLOUT}.val_temperature": f"{ROLLOUT}.val_kwargs.temperature",
     f"{ROLLOUT}.prompt_length": "data.max_prompt_length",
@@ -68,6 +73,8 @@ RENAMED = {
 
 RENAMED_VALUES: dict[str, dict[Any, Any]] = {
     "trainer.logger": {"tracking": "wandb"},
+    f"{ACTOR}.router_replay.mode": {None: "disabled", False: "disabled"},
+    "data.image_key": {None: "images"},
     "trainer.resume_from_path": {False: None},
     **{f"{ACTOR}.policy_loss.{name}": {None: getattr(PolicyLossConfig(), name)} for name in COVARIANCE_KEYS[1:]},
     f"{MULTI_TURN}.format": {"qwen3_xml": "qwen3_coder", "llama3": "llama3_json", "auto": None},
@@ -75,6 +82,7 @@ RENAMED_VALUES: dict[str, dict[Any, Any]] = {
 
 UNSUPPORTED_VALUES = {
     f"{ROLLOUT}.name": {"sglang": "SGLang", "sglang_async": "SGLang", "trtllm": "TensorRT-LLM"},
+    f"{ACTOR}.router_replay.mode": {"R2": "Replaying the trainer's own routing"},
     "trainer.device": {"npu": "Training on Ascend NPUs"},
     "reward.reward_manager.name": {"remote": "Remote scoring", "rate_limited": "Rate-limited scoring"},
 }
@@ -86,15 +94,15 @@ NO_EFFECT = {
         {MODELS}.{{use_liger,fused_kernel_options,tiled_mlp}} {MODELS}.override_config.attn_implementation
         {{{ROLES},{FSDP}}}.{{entropy_from_logits_with_chunking,entropy_from_logits_chunk_size,entropy_checkpointing}}
         {{{ROLES},{FSDP}}}.{{pad_to_length,pad_to_length_bucket}}""",
-    "FSDP2 is set up one way; to save memory use param_offload, optimizer_offload and keep_gathered": f"""
-        {FSDP}.{{grad_offload,offload_policy,wrap_policy,forward_prefetch,forward_only,use_orig_params,turbo_config}}
+    "FSDP2 is set up one way; to save memory use param_offload, optimizer_offload or offload_policy": f"""
+        {FSDP}.{{grad_offload,wrap_policy,forward_prefetch,forward_only,use_orig_params,turbo_config}}
         {FSDP}.use_no_sync_for_gradient_accumulation {MODELS}.{{enable_activation_offload,use_shm}}""",
     "trained weights and gradients are always kept in fp32, and trainer.precision sets the compute type": f"""
         {FSDP}.{{model_dtype,mixed_precision.reduce_dtype,mixed_precision.buffer_dtype}} {MODEL}.torch_dtype""",
     "the rollout runs inside the workers, and gets whole weights with LoRA merged, over NCCL or gloo": f"""
         {ROLLOUT}.{{mode,load_format,layered_summon,multi_stage_wake_up,checkpoint_engine,skip_tokenizer_init}}
         {ROLLOUT}.{{update_weights_bucket_megabytes,cudagraph_capture_sizes,scheduling_policy,agent.num_workers}}
-        {ROLLOUT}.{{ray_actor_max_concurrency,external_kv_cache_invalidation,standalone_gpu_memory_utilization}}
+        {ROLLOUT}.{{ray_actor_max_concurrency,external_kv_cache_invalidation}}
         {ROLLOUT}.{{calculate_log_probs,micro_batch_size}}
         {ROLLOUT}.engine_kwargs.{{swap_space,vllm.swap_space,vllm.disable_mm_preprocessor_cache}}
         {MODEL}.lora.{{merge,resync_base}}""",
@@ -126,13 +134,16 @@ NO_EFFECT = {
     "sampled tokens are never tokenized again, and tools run in verl_lite's own loop": f"""
         {MULTI_TURN}.{{use_inference_chat_template,tokenization_sanity_check_mode,num_repeat_rollouts}}
         {MULTI_TURN}.{{completion_callback,enable_tokenization_sanity_check}}""",
-    "a vision tower is never trained": f"{ACTOR}.freeze_vision_tower",
+    "the model's own processor prepares any number of pictures, on the workers": f"""
+        data.{{image_patch_size,return_multi_modal_inputs}} {ROLLOUT}.limit_images""",
+    "the actor's router_replay.mode alone decides, and routes are never written to a file": f"""
+        {{{REF},critic,{REWARD_MODEL}}}.router_replay {ACTOR}.router_replay.{{record_file,replay_file}}
+        {ROLLOUT}.enable_rollout_routing_replay""",
     "they tune a feature that is off": f"""
         {ROLLOUT}.{{disaggregation,skip_dump_dir,engine_kwargs.sglang,engine_kwargs.trtllm,mtp}}
         {{{ACTOR},{ACTOR}.policy_loss}}.dro_beta
-        {MODELS}.{{mtp,lora}} {ROLES}.router_replay critic.model.{{lora_alpha,target_modules,exclude_modules}}
+        {MODELS}.{{mtp,lora}} critic.model.{{lora_alpha,target_modules,exclude_modules}}
         algorithm.pf_ppo skip distillation.{{enable_resource_pool,distillation_loss.global_batch_info}}
-        data.{{image_patch_size,return_multi_modal_inputs,mm_processor_kwargs}}
         reward.{{sandbox_fusion,reward_manager.module.name}} {REWARD_MODEL}.reward_loop_class_name""",
 }
 
@@ -166,17 +177,14 @@ UNSUPPORTED = (
     ),
     Unsupported("LoRA on the critic", "critic.model.{lora_rank,lora_adapter_path}", (0,)),
     Unsupported(
-        "Training on images, video or audio",
-        f"data.{{image_key,video_key,audio_key}} {ROLLOUT}.limit_images",
-        ("images", "videos", "audios", False),
-        harmless_only_in_files=True,
+        "Training on video or audio", "data.{video_key,audio_key}", ("videos", "audios"), harmless_only_in_files=True
     ),
     Unsupported(
         "A custom agent loop or interaction",
         f"{MULTI_TURN}.interaction_config_path {ROLLOUT}.{{agent,chat_scheduler}}",
         ("single_turn_agent", "tool_agent", False),
-        advice=f"Write it as an environment, with reset and step, and set {MULTI_TURN}.environment.path "
-        "(see docs/agents.md).",
+        advice=f"Write it as a loop around an OpenAI client and set {MULTI_TURN}.agent.path (see docs/own-agents.md), "
+        "or as an environment (see docs/agents.md).",
     ),
     Unsupported("A router of requests", f"{ROLLOUT}.router_config_path", OFF),
     Unsupported(
@@ -241,9 +249,6 @@ UNSUPPORTED = (
     ),
     Unsupported("Quantization", f"{ROLLOUT}.{{quantization,quantization_config_file}} {FSDP}.qat.enable", (False, [])),
     Unsupported("Multi-token prediction", f"{{{MODELS},{ROLLOUT}}}.mtp.enable", OFF),
-    Unsupported(
-        "Router replay", f"{ROLES}.router_replay.mode {ROLLOUT}.enable_rollout_routing_replay", ("disabled", False)
-    ),
     Unsupported("Bitwise determinism on GPUs", f"{{{FSDP},{ROLLOUT}}}.{{full_determinism,batch_invariant}}", OFF),
     Unsupported(
         "A compute type for one role",

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from typing import Any
 
 from verl_lite.config import verl_keys
@@ -13,13 +13,33 @@ from verl_lite.config.violations import Violation, as_text
 
 # The start of an interpolation that no backslash escapes: its opening, its leading dots and its key.
 REFERENCE = re.compile(r"((?<!\\)(?:\\\\)*\$\{\s*(?:oc\.select:\s*)?)(\.*)(\w[\w.]*)(?=\s*[},\[])")
+# What other trainers, or a guess, call our keys. No spelling leads from these names to ours.
+OTHER_NAMES = {
+    "actor_rollout_ref.rollout.n": (
+        "n_samples",
+        "n_samples_per_prompt",
+        "num_samples",
+        "num_generations",
+        "group_size",
+    ),
+    "algorithm.norm_adv_by_std_in_grpo": ("grpo_use_std", "scale_rewards", "no_advantage_std_norm"),
+    "actor_rollout_ref.actor.optim.lr": ("learning_rate",),
+    "data.max_response_length": ("max_completion_length", "max_new_tokens"),
+    "trainer.total_training_steps": ("max_steps",),
+    "trainer.total_epochs": ("num_train_epochs", "num_epochs", "epochs"),
+    "trainer.save_freq": ("save_steps",),
+    "trainer.test_freq": ("eval_steps", "eval_freq", "val_freq"),
+    "trainer.default_local_dir": ("output_dir",),
+}
+LEAST_LIKENESS = 0.8
 
 
 def expand(patterns: str) -> list[str]:
     """'a.{b,c} d' -> ['a.b', 'a.c', 'd']."""
     keys = []
     for pattern in patterns.split():
-        if group := re.search(r"\{([^{}]*)\}", pattern):
+        group = re.search(r"\{([^{}]*)\}", pattern)
+        if group:
             options = (pattern[: group.start()] + option + pattern[group.end() :] for option in group[1].split(","))
             keys += expand(" ".join(options))
         else:
@@ -98,11 +118,24 @@ def unknown_key(name: str) -> Violation:
         return Violation(name, "this is a section, so it takes keys and not a value.")
     known = [*FIELDS, *NEW_NAMES]
     misplaced = [key for key in FIELDS if key.endswith(f".{name}")]
-    same_leaf = [key for key in known if key.endswith(f".{name.rpartition('.')[2]}")]
+    same_leaf = [key for key in known if _leaf(key) == _leaf(name)]
+    # Long keys share most of their letters, so the last part must be alike too.
+    alike = [key for key in (*known, *TREATMENTS) if _is_misspelt(_leaf(name), _leaf(key))]
     near = (
         misplaced[:3]
-        or get_close_matches(current_name(name), [*known, *TREATMENTS], n=1, cutoff=0.93)
+        or get_close_matches(current_name(name), alike, n=1, cutoff=0.93)
         or get_close_matches(name, same_leaf, n=1, cutoff=0.3)
-        or get_close_matches(current_name(name), known, n=1)
+        or [key for key, others in OTHER_NAMES.items() if _leaf(name) in others]
+        or get_close_matches(current_name(name), [key for key in alike if key in known], n=1)
     )
     return Violation(name, "unknown key. " + (f"Did you mean {' or '.join(near)}?" if near else "See docs/config.md."))
+
+
+def _leaf(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def _is_misspelt(given: str, name: str) -> bool:
+    """A short name with two letters swapped has little else in common, and a name may also lack its last words."""
+    is_alike = SequenceMatcher(None, given, name).ratio() >= LEAST_LIKENESS
+    return is_alike or sorted(given) == sorted(name) or name.startswith(f"{given}_")

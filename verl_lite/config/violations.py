@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from verl_lite.errors import ConfigError
-from verl_lite.redaction import redact
+from verl_lite.utils.redaction import redact
 
 Fix = dict[str, Any]
 

@@ -17,11 +17,12 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray._common.utils import get_system_memory
 from ray._private import auto_init_hook, ray_constants, utils, worker
 
 from verl_lite.controller import janitor
-from verl_lite.environ import environment
 from verl_lite.errors import ClusterError
+from verl_lite.utils.environ import environment
 
 PRIVATE_RAY_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -48,7 +49,13 @@ _janitor: "subprocess.Popen[bytes] | None" = None  # It runs for as long as a pr
 def usable_cpus() -> int:
     """Slurm and taskset limit the affinity; containers set a quota, which Ray reads."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(allowed, int(utils.get_num_cpus(override_docker_cpu_warning=True))))
+    quota = int(utils.get_num_cpus(override_docker_cpu_warning=True))
+    return max(1, min(allowed, quota))
+
+
+def usable_memory() -> int:
+    """The machine's memory in bytes, or a container's limit, which Ray reads."""
+    return int(get_system_memory())
 
 
 def joins_a_cluster() -> bool:
@@ -59,7 +66,7 @@ def joins_a_cluster() -> bool:
 
 
 def connect(nodes: int = 1) -> None:
-    """Do nothing where Ray is already up. It stays up until `disconnect` or the end of the process."""
+    """Join or start Ray, unless it is already up. Ray stays up until `disconnect` or the end of the process."""
     global _connected_here
     if ray.is_initialized():
         return
@@ -136,7 +143,8 @@ def _mute_rays_guesses() -> None:
     show = getattr(worker, "print_to_stdstream", None)
 
     def show_the_rest(message: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        if show and not (message.get("pid") == "raylet" and "A worker died" in str(message.get("lines"))):
+        is_a_guess = message.get("pid") == "raylet" and "A worker died" in str(message.get("lines"))
+        if show and not is_a_guess:
             show(message, *args, **kwargs)
 
     worker.print_to_stdstream = show_the_rest
@@ -160,7 +168,8 @@ def _start_private_ray() -> None:
 @contextmanager
 def _deaf_to_slurms_sigterm() -> Iterator[None]:
     """Slurm signals every process of a job, and the driver needs Ray to save. Ray's processes inherit this mask."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] if "SLURM_JOB_ID" in os.environ else [])
+    blocked = [signal.SIGTERM] if "SLURM_JOB_ID" in os.environ else []
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
     try:
         yield
     finally:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from verl_lite.batch import Batch
 from verl_lite.batch.partition import balance
@@ -51,9 +51,27 @@ def gathered(result: Item) -> list[Item]:
     return cast(list[Item], result)
 
 
+class Dealer(Protocol):
+    """Feeds `RayWorkerGroup.deal`. A share is the arguments of one call, by the index of its set of replicas."""
+
+    def first_shares(self) -> dict[int, tuple[Any, ...]]:
+        """There must be one for every set."""
+        ...
+
+    def more_shares(self) -> dict[int, tuple[Any, ...]]:
+        """Only sets whose result has been collected may get one."""
+        ...
+
+    def collect(self, index: int, result: Any) -> None: ...
+
+
 def registered_methods(role: object) -> dict[str, MethodSpec]:
-    members = {name: getattr(type(role), name, None) for name in dir(type(role))}
-    return {name: member.method_spec for name, member in members.items() if member and hasattr(member, "method_spec")}
+    methods = {}
+    for name in dir(type(role)):
+        member = getattr(type(role), name, None)
+        if member and hasattr(member, "method_spec"):
+            methods[name] = member.method_spec
+    return methods
 
 
 @dataclass(frozen=True)
@@ -67,22 +85,34 @@ class Scatter:
 
 def scatter(dispatch: Dispatch, args: tuple[Any, ...], world_size: int, replicas: int) -> Scatter:
     if dispatch is Dispatch.BROADCAST:
-        return Scatter([args], world_size, list)
+        return Scatter(shares=[args], replicas=world_size, gather=list)
     if dispatch is Dispatch.RANK_ZERO:
-        return Scatter([args], 1, lambda results: results[0])
+        return Scatter(shares=[args], replicas=1, gather=lambda results: results[0])
     if dispatch is Dispatch.SCATTER:
-        if len(args[0]) != world_size // replicas:
-            raise ValueError(f"A scattered argument needs {world_size // replicas} items, not {len(args[0])}")
-        return Scatter([(item, *args[1:]) for item in args[0]], replicas, lambda results: results[::replicas])
+        return _scatter_items(args, world_size // replicas, replicas)
+    return _scatter_rows(args, world_size // replicas, replicas)
+
+
+def _scatter_items(args: tuple[Any, ...], share_count: int, replicas: int) -> Scatter:
+    items = args[0]
+    if len(items) != share_count:
+        raise ValueError(f"A scattered argument needs {share_count} items, not {len(items)}")
+    shares = [(item, *args[1:]) for item in items]
+    return Scatter(shares, replicas, gather=lambda results: results[::replicas])
+
+
+def _scatter_rows(args: tuple[Any, ...], share_count: int, replicas: int) -> Scatter:
     if not args or not isinstance(args[0], Batch):
         raise TypeError("The first argument of a data-parallel method must be a Batch")
-    rows = balance(args[0], world_size // replicas)
+    batch = args[0]
+    rows_by_share = balance(batch, share_count)
 
     def gather(results: list[Any]) -> Batch:
         parts = results[::replicas]
-        for index, (part, given) in enumerate(zip(parts, rows, strict=True)):
-            if not isinstance(part, Batch) or len(part) != len(given):
-                raise TypeError(f"Rank {index * replicas} must return a Batch with the {len(given)} rows it was given")
-        return Batch.reassemble(parts, rows)
+        for index, (part, rows) in enumerate(zip(parts, rows_by_share, strict=True)):
+            if not isinstance(part, Batch) or len(part) != len(rows):
+                raise TypeError(f"Rank {index * replicas} must return a Batch with the {len(rows)} rows it was given")
+        return Batch.reassemble(parts, rows_by_share)
 
-    return Scatter([(args[0].take(some), *args[1:]) for some in rows], replicas, gather)
+    shares = [(batch.take(rows), *args[1:]) for rows in rows_by_share]
+    return Scatter(shares, replicas, gather)

@@ -33,7 +33,8 @@ def adopt_variables(forwarded: dict[str, str], address: str) -> None:
     """In a worker. gloo would bind whatever the host's name resolves to, which on Debian is 127.0.1.1."""
     os.environ.update({k: v for k, v in forwarded.items() if k not in NODE_SPECIFIC or k not in os.environ})
     os.environ.setdefault("VLLM_HOST_IP", address)
-    if holder := next((name for name, addresses in _interfaces().items() if address in addresses), None):
+    holder = next((name for name, addresses in _interfaces().items() if address in addresses), None)
+    if holder:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", holder)
 
 

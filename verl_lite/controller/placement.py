@@ -37,7 +37,9 @@ class Placement:
         self, nodes: int, workers_per_node: int, device: str, timeout_s: float, taken: list[Node] | None = None
     ) -> None:
         """The nodes that another group has `taken` are used only where they have room, or where no others are."""
-        bundle = {"CPU": TOKEN_CPU} | ({"GPU": workers_per_node} if device == "cuda" else {})
+        bundle = {"CPU": TOKEN_CPU}
+        if device == "cuda":
+            bundle["GPU"] = workers_per_node
         host, _, port = ray.get_runtime_context().gcs_address.rpartition(":")
         self._head = host.strip("[]"), int(port)
         try:
@@ -67,7 +69,7 @@ class Placement:
         ]
 
     def head_answers(self) -> bool:
-        """It only connects. A call of Ray's to a head that has died would block, and end this process in a minute."""
+        """Whether the head's port is open. A Ray call to a dead head would block, and end this process in a minute."""
         with suppress(OSError), socket.create_connection(self._head, timeout=1):
             return True
         return False

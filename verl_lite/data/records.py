@@ -4,11 +4,13 @@ import logging
 import re
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 logger = logging.getLogger("verl_lite")
 Record = dict[str, Any]
 
+CONTAINERS = (dict, list, tuple)
 MAX_NESTING = 32
 TOO_LARGE = "it is larger than data.max_row_mb allows"
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
@@ -26,16 +28,22 @@ class Place:
     row: int = 1
     line: int | None = None
     encoding: str = "utf-8"
+    folder: Path | None = None
 
     def __str__(self) -> str:
-        return f"{self.file}, row {self.row}" + (f" (line {self.line})" if self.line not in (None, self.row) else "")
+        if self.line in (None, self.row):
+            return f"{self.file}, row {self.row}"
+        return f"{self.file}, row {self.row} (line {self.line})"
 
 
 def check_nesting(value: Any, depth: int = 1) -> None:
     if depth > MAX_NESTING:
         raise BadRow(TOO_DEEP)
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
-        if item and isinstance(item, dict | list | tuple):
+    if not isinstance(value, CONTAINERS):
+        return
+    items = value.values() if isinstance(value, dict) else value
+    for item in items:
+        if item and isinstance(item, CONTAINERS):
             check_nesting(item, depth + 1)
 
 

@@ -6,13 +6,21 @@ import math
 import re
 from dataclasses import dataclass
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 from verl_lite.config.schema import DataConfig
-from verl_lite.data.records import TOO_DEEP, BadRow, Record, check_nesting, find_key, plain_name, preview
+from verl_lite.data.picture_sources import is_a_picture_part, sources_in
+from verl_lite.data.records import TOO_DEEP, BadRow, Record, check_nesting, find_key, preview
+from verl_lite.data.row_media import (
+    NO_OTHER_MEDIA,
+    find_picture_column,
+    has_picture_parts,
+    refuse_other_media,
+    with_pictures,
+    without_pixels,
+)
 
-MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "audios"}
-TEXT_ONLY = "only text prompts are supported"
 LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["'](role|content)["']\s*:""", re.IGNORECASE | re.DOTALL)
 QUOTED_TEXT = re.compile(r"""(["'])(?:\\.|(?!\1).)*+\1?""", re.DOTALL)
 WORDS_AFTER_LIST = re.compile(r"\}\s*+\][\s,:]*+[^\s,:{}\[\]]")
@@ -29,43 +37,64 @@ class Row:
     columns: Record
 
 
-def parse_row(record: Record, config: DataConfig) -> Row:
-    rest = dict(record)
+def parse_row(record: Record, config: DataConfig, folder: Path | None = None) -> Row:
+    """`folder` is that of the row's file, where its pictures may be."""
+    rest = dict(record)  # Each column that gets a meaning is taken out of this copy.
     _require_column(record, config.prompt_key, "data.prompt_key")
-    prompt = _number_as_text(_pop(rest, config.prompt_key))
-    if isinstance(prompt, str) and LIST_OF_MESSAGES.match(prompt):
-        try:
-            prompt = _decode(prompt, config.prompt_key)
-        except BadRow:
-            if not WORDS_AFTER_LIST.search(QUOTED_TEXT.sub("", prompt)):
-                raise
-    for name in (name for name in rest if plain_name(name) in MEDIA_COLUMNS and rest[name] and rest[name] != "[]"):
-        # Text in such a column stands for media only where the prompt has verl's placeholder for it.
-        if isinstance(rest[name], bytes | dict | list) or re.search("<(image|video|audio)>", str(prompt)):
-            raise BadRow(f"its column {name!r} is filled, but {TEXT_ONLY}")
+    prompt = _read_prompt(_pop(rest, config.prompt_key), config.prompt_key)
+    messages = _messages(prompt)
+    columns = record
+    picture_column = find_picture_column(rest, prompt, config)
+    if picture_column or has_picture_parts(messages):
+        sources = sources_in(_pop(rest, picture_column)) if picture_column else []
+        messages = with_pictures(messages, sources, folder, config)
+        columns = without_pixels(record, picture_column, sources, messages, config)
+    refuse_other_media(rest, prompt, config)
     source = _pop(rest, config.reward_fn_key)
     if isinstance(source, dict | list):
         raise BadRow(f"{config.reward_fn_key!r} must be a name, not {preview(source)}")
     reward_model = _object(_pop(rest, "reward_model"), "reward_model")
     extra_info = _object(_pop(rest, "extra_info"), "extra_info")
     is_flat = not reward_model
+
     if config.answer_key is not None:
         _require_column(record, config.answer_key, "data.answer_key")
-        stored = _pop(dict(record), config.answer_key, if_empty="")  # It may be the prompt's column too.
+        stored = _pop(dict(record), config.answer_key, if_empty="")  # The answer may be in the prompt's column too.
         _pop(rest, config.answer_key)
+    elif is_flat:
+        stored = _pop(rest, "reward_model.ground_truth", if_empty="")
     else:
-        holder, name = (rest, "reward_model.ground_truth") if is_flat else (reward_model, "ground_truth")
-        stored = _pop(holder, name, if_empty="")
-    truth = stored if config.ground_truth_as == "stored" else _number_as_text(None if stored == "" else stored)
+        stored = _pop(reward_model, "ground_truth", if_empty="")
+
+    if config.ground_truth_as == "stored":
+        truth = stored
+    elif stored == "":
+        truth = None
+    else:
+        truth = _number_as_text(stored)
+
     return Row(
-        messages=_messages(prompt),
+        messages=messages,
         is_plain_text=isinstance(prompt, str),
         data_source=config.default_data_source if source is None else str(source).strip(),
         ground_truth=truth,
         extra_info=rest | extra_info if is_flat else extra_info,
         truth_was_changed=truth is not stored,
-        columns=record,
+        columns=columns,
     )
+
+
+def _read_prompt(cell: Any, column: str) -> Any:
+    """The prompt in a cell. Text that spells a list of messages becomes that list."""
+    prompt = _number_as_text(cell)
+    if not (isinstance(prompt, str) and LIST_OF_MESSAGES.match(prompt)):
+        return prompt
+    try:
+        return _decode(prompt, column)
+    except BadRow:
+        if WORDS_AFTER_LIST.search(QUOTED_TEXT.sub("", prompt)):
+            return prompt  # This is a text that only begins with a list.
+        raise
 
 
 def _require_column(record: Record, name: str, config_key: str) -> None:
@@ -116,29 +145,62 @@ def _object(value: Any, column: str) -> Record:
 def _messages(prompt: Any) -> list[Record]:
     if isinstance(prompt, str):
         messages = [{"role": "user", "content": prompt}]
+    elif isinstance(prompt, list):
+        messages = [_message(turn) for turn in prompt]
     else:
-        messages = [_message(turn) for turn in (prompt if isinstance(prompt, list) else filter(None, [prompt]))]
+        messages = [_message(prompt)] if prompt else []
     questions = [message for message in messages if message["role"] == "user"] or messages
-    if not any(message["content"].strip() for message in questions):
+    if not any(str(message["content"]).strip() for message in questions):
         raise BadRow("the prompt is empty")
     return messages
 
 
 def _message(turn: Any) -> Record:
-    if not isinstance(turn, dict) or find_key(turn, "content") is None:
+    if not isinstance(turn, dict) or not (find_key(turn, "content") or turn.get("tool_calls")):
         raise BadRow(f"a message needs a role and content, but this is {preview(turn)}")
     rest = dict(turn)
-    role, content = _pop(rest, "role"), _pop(rest, "content")
+    role = _pop(rest, "role")
+    content = _pop(rest, "content")
     if not isinstance(role, str):
         raise BadRow(f"a message has no role: {preview(turn)}")
-    parts = [] if content is None else content if isinstance(content, list) else [_number_as_text(content)]
+    if content is None:
+        parts = []
+    elif isinstance(content, list):
+        parts = content
+    else:
+        parts = [_number_as_text(content)]
     # Parquet gives every message the keys of every other, as nulls, and templates test for keys.
     others = {key: value for key, value in rest.items() if value is not None}
-    return {"role": role.strip().lower(), "content": "".join(map(_part_text, parts)), **others}
+    calls = _tool_calls(others.pop("tool_calls", None))
+    if calls:
+        others["tool_calls"] = calls
+    if others.get("images"):
+        raise BadRow("a message has the key 'images'. Put its pictures in typed parts, or in a column")
+    # Until `with_pictures` has read them, a message with pictures keeps its list of parts.
+    parts = [part if is_a_picture_part(part) else _part_text(part) for part in parts]
+    is_text = all(isinstance(part, str) for part in parts)
+    return {"role": role.strip().lower(), "content": "".join(parts) if is_text else parts, **others}
+
+
+def _tool_calls(calls: Any) -> list[Record]:
+    if isinstance(calls, str) and calls:
+        calls = _decode(calls, "tool_calls")
+    if calls and not isinstance(calls, list):
+        raise BadRow(f"'tool_calls' must be a list, not {preview(calls)}")
+    return list(map(_tool_call, calls or ()))
+
+
+def _tool_call(call: Any) -> Record:
+    """OpenAI's API writes the arguments as JSON text, and templates read a mapping."""
+    if isinstance(call, dict) and "function" in call:
+        return call | {"function": _tool_call(call["function"])}
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        raise BadRow(f"a tool call needs a name, but this is {preview(call)}")
+    return call | {"arguments": _object(call.get("arguments") or None, "arguments")}
 
 
 def _part_text(part: Any) -> str:
     text = part.get("text") if isinstance(part, dict) and part.get("type", "text") == "text" else part
     if not isinstance(text, str):
-        raise BadRow(f"a message holds {preview(part)}, but {TEXT_ONLY}")
+        raise BadRow(f"a message holds {preview(part)}, but {NO_OTHER_MEDIA}")
     return text

@@ -12,10 +12,11 @@ import chardet
 import pyarrow as pa
 
 from verl_lite.data.records import BadRow, Place, logger
+from verl_lite.errors import DataError
 
 UNPACKERS = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": pa.input_stream, ".lz4": pa.input_stream}
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-# cp1250 is left out, because English text with signs such as £ and ½ is often taken for it.
+# Others, such as cp1250, are never read unasked, because English text with £ or ½ is often taken for them.
 CODE_PAGES = ["cp1251", "cp1252", "cp1253", "cp1254", "cp932", "cp949", "big5hkscs", "gb18030"]
 CANDIDATES = ["ascii", *UNICODE, *CODE_PAGES]
 SAMPLE_BYTES = 1 << 22
@@ -32,14 +33,30 @@ def open_text(path: Path, place: Place, code_page: str | None, newline: str | No
     place.encoding = guess if guess in UNICODE else code_page or "utf-8"
     if guess in CODE_PAGES and not code_page and not _is_damaged_utf8(sample, guess):
         place.encoding = guess
-        words = [word for word in sample.decode(guess, "replace").split() if not word.isascii()]
-        logger.warning(f"{path} is read as {guess}: {' '.join(words)[:60]!r}. If that is wrong, set data.encoding.")
+        _refuse_if_in_doubt(path, sample, guess)
+        logger.warning(f"{path} is read as {_reading(sample, guess)}. If that is wrong, set data.encoding.")
     return io.TextIOWrapper(open_bytes(path), place.encoding, errors="surrogateescape", newline=newline)
 
 
 def check_text(text: str, place: Place) -> None:
-    if not text.isascii() and (found := UNDECODED_BYTE.search(text)):
+    found = None if text.isascii() else UNDECODED_BYTE.search(text)
+    if found:
         raise BadRow(f"the byte 0x{ord(found[0]) - 0xDC00:02X} is not {place.encoding}; mend it, or set data.encoding")
+
+
+def _refuse_if_in_doubt(path: Path, sample: bytes, guess: str) -> None:
+    """Any bytes make some text in one of our code pages, so the guess counts only if no other one fits better."""
+    best = chardet.detect(sample, max_bytes=SAMPLE_BYTES, compat_names=False)["encoding"] or guess
+    if sample.decode(best, "replace") != sample.decode(guess, "replace"):
+        raise DataError(
+            f"{path} is not Unicode, and may be {_reading(sample, best)} or {_reading(sample, guess)}. "
+            f"Save it as UTF-8, or name its code page, as in data.encoding={best}."
+        )
+
+
+def _reading(sample: bytes, encoding: str) -> str:
+    words = [word for word in sample.decode(encoding, "replace").split() if not word.isascii()]
+    return f"{encoding} ({' '.join(words)[:60]!r})"
 
 
 def _is_damaged_utf8(sample: bytes, guess: str) -> bool:

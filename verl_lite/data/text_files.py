@@ -21,16 +21,26 @@ csv.field_size_limit(2**31 - 1)  # Whole rows are measured instead.
 
 
 def read_json(file: TextIO, place: Place, max_chars: int) -> Iterator[Record]:
-    decoder, in_array, gap_chars, place.line = json.JSONDecoder(), False, 0, 1
-    text, start, end = file.read(CHUNK_CHARS), 0, 0
-    while text and (mark := NOT_A_GAP.search(text, end)):
+    decoder = json.JSONDecoder()
+    in_array = False
+    gap_chars = 0
+    place.line = 1
+    text = file.read(CHUNK_CHARS)
+    # `start` and `end` are the span in `text` of the last thing that was read.
+    start = 0
+    end = 0
+    while text:
+        mark = NOT_A_GAP.search(text, end)
+        assert mark is not None  # The pattern also matches the end of the text.
         place.line += text.count("\n", start, mark.start())
         start, end = mark.span()
         if mark[0] == "{":
             try:
                 record, end = decoder.raw_decode(text, start)
             except json.JSONDecodeError as error:
-                text, start, end = _extend_row(text[start:], file, error, max_chars, in_array), 0, 0
+                text = _extend_row(text[start:], file, error, max_chars, in_array)
+                start = 0
+                end = 0
                 continue
             check_text(text[start:end], place)
             yield record
@@ -39,10 +49,13 @@ def read_json(file: TextIO, place: Place, max_chars: int) -> Iterator[Record]:
             in_array = not in_array
         elif mark[0]:
             raise BadRow(f'a JSON object such as {{"prompt": ...}} is expected, not {preview(text[start:])}')
-        elif (gap_chars := gap_chars + len(text) - mark.pos) > max_chars:
-            raise BadRow(TOO_LARGE)
         else:
-            text, start, end = file.read(CHUNK_CHARS), 0, 0
+            gap_chars += len(text) - mark.pos
+            if gap_chars > max_chars:
+                raise BadRow(TOO_LARGE)
+            text = file.read(CHUNK_CHARS)
+            start = 0
+            end = 0
     if in_array:
         raise BadRow("the file ends before its array is closed; it may be cut short")
 
@@ -50,7 +63,9 @@ def read_json(file: TextIO, place: Place, max_chars: int) -> Iterator[Record]:
 def _extend_row(row: str, file: TextIO, error: json.JSONDecodeError, max_chars: int, in_array: bool) -> str:
     """Doubles what is held of a row that did not decode, unless more text cannot mend it."""
     unfinished = error.msg.startswith("Unterminated") or error.pos > len(error.doc) - len("-Infinity")
-    if not unfinished or not (more := file.read(max(CHUNK_CHARS, min(len(row), max_chars - len(row))))):
+    wanted_chars = max(CHUNK_CHARS, min(len(row), max_chars - len(row)))
+    more = file.read(wanted_chars) if unfinished else ""
+    if not more:
         near = error.doc[max(0, error.pos - 30) : error.pos + 30]
         raise BadRow(f"it is not valid JSON: {error.msg.removesuffix(' at')} near {preview(near)}")
     rest_of_line = "" if in_array else file.readline(max_chars + 1)  # An endless line is refused before it is parsed.
@@ -64,36 +79,44 @@ def read_table(file: TextIO, place: Place, max_chars: int, usual_separator: str,
 
     def measured(line: str) -> str:
         nonlocal row_chars
-        if (row_chars := row_chars + max(len(line), MIN_LINE_CHARS)) > max_chars:
+        row_chars += max(len(line), MIN_LINE_CHARS)
+        if row_chars > max_chars:
             raise BadRow(TOO_LARGE)
         return line.removeprefix("\ufeff")  # Joined files repeat their byte-order mark and their header.
 
-    lines, top = iter(lambda: file.readline(max_chars + 1), ""), list[str]()
-    while len(top) < HEADER_SEARCH_LINES and sum(map(len, top)) < CHUNK_CHARS and (line := next(lines, "")):
+    lines = iter(lambda: file.readline(max_chars + 1), "")
+    top = []
+    for line in lines:
         top.append(line.removeprefix("\ufeff"))
+        if len(top) == HEADER_SEARCH_LINES or sum(map(len, top)) >= CHUNK_CHARS:
+            break
     if not any(line.strip() for line in top):
         return
     header_line, separator, names = _find_header([line[:CHUNK_CHARS] for line in top], usual_separator, prompt_key)
-    header, prompt = top[header_line - 1], plain_name(prompt_key)
+    header = top[header_line - 1]
+    prompt = plain_name(prompt_key)
     line_end = header[len(header.rstrip("\r\n")) :]
     body = map(measured, chain(top[header_line:], lines))
     rows = csv.reader(body, delimiter=separator, skipinitialspace=f"{separator} " in header, strict=True)
-    place.line, warn_once = header_line + 1, cache(logger.warning)
+    place.line = header_line + 1
+    warn_once = cache(logger.warning)
     try:
         for cells in rows:
-            check_text(text := separator.join(cells), place)
+            text = separator.join(cells)
+            check_text(text, place)
             if line_end != "\n" and line_end in text:  # Git and editors convert line ends inside cells too.
                 cells = [cell.replace(line_end, "\n") for cell in cells]
                 warn_once(f"{place.file} has {line_end!r} inside cells, which is read as '\\n'. JSONL would keep it.")
             stripped = [cell.strip() for cell in cells]
-            if is_row := any(stripped) and stripped != names:
+            if any(stripped) and stripped != names:
                 _check_cells(cells, names, separator)
                 if separator == "\t" and len(names) == 1 and "\n" in text:
                     warn_once(f"{place.file} has quotes that join lines into one prompt. If they are text, {QUOTING}.")
                 # Spaces around a prompt change its tokens and may be meant. Around other cells they are padding.
                 pairs = [(name, cell) for name, cell in zip(names, cells, strict=False) if name]
                 yield {name: cell if plain_name(name) == prompt else cell.strip(" \t\xa0") for name, cell in pairs}
-            place.line, row_chars = header_line + rows.line_num + 1, 0 if is_row else row_chars
+                row_chars = 0
+            place.line = header_line + rows.line_num + 1
     except csv.Error as error:
         raise BadRow(f"its quotes do not pair up ({error}); {QUOTING}") from None
 
@@ -116,7 +139,8 @@ def _find_header(top: list[str], usual_separator: str, prompt_key: str) -> tuple
             f"none of the first {HEADER_SEARCH_LINES} lines is a header with a column {prompt_key!r}; the "
             f"file starts with {preview(''.join(top).strip())}. Set data.prompt_key to the column of prompts"
         )
-    if repeated := [name for name, count in Counter(header[2]).items() if name and count > 1]:
+    repeated = [name for name, count in Counter(header[2]).items() if name and count > 1]
+    if repeated:
         raise BadRow(f"the header names {repeated[0]!r} twice; rename one")
     return header
 

@@ -1,1 +1,1 @@
-"""One FSDP2 engine over stock transformers models. It knows nothing of Ray or PPO."""
+"""One FSDP2 engine over stock transformers models. The engine knows nothing of Ray or PPO."""

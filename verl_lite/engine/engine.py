@@ -11,23 +11,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from verl_lite.attention.linear import linear_layers
 from verl_lite.batch import Batch, Ragged
 from verl_lite.batch.partition import Rows, micro_batches, pad_to_count, padded_micro_batches
 from verl_lite.config.plan import PassPlan
-from verl_lite.config.roles import FsdpConfig, ModelConfig, OptimConfig, PretrainedConfig
-from verl_lite.engine import lora, sharding, state
+from verl_lite.config.roles import FsdpConfig, OptimConfig, PretrainedConfig, Towers
+from verl_lite.data.processor import Processor
+from verl_lite.devices.collectives import largest_over_ranks, world_size
+from verl_lite.devices.meshes import meshes
+from verl_lite.engine import sharding
+from verl_lite.engine.expert_parallel import ExpertParallel
 from verl_lite.engine.experts import Routers, routers_of
 from verl_lite.engine.heads import Head, PolicyHead
-from verl_lite.engine.layers import LayerRunner, layers_of
-from verl_lite.engine.loading import load_model_config, open_model, quantization_of
-from verl_lite.engine.multimodal import without_towers
+from verl_lite.engine.layer_runner import LayerRunner
+from verl_lite.engine.offload import OffloadedAdamW, OffloadedWeights
 from verl_lite.engine.parity import build_on_fastest_path
+from verl_lite.engine.picture_parity import check_pictures
+from verl_lite.engine.replay import Replay
 from verl_lite.engine.trials import try_compiled_layers, try_fused_logits
+from verl_lite.models import lora, sharded_state
+from verl_lite.models.layers import expert_stacks, layers_of
+from verl_lite.models.loading import load_model_config, open_model, quantization_of
+from verl_lite.models.trainable import choose_trained_weights
+from verl_lite.models.vision import Vision
 
 Tensors = dict[str, Tensor]
 # (the head's outputs, the micro-batch's columns and each token's `row`) -> (loss, statistics for each row)
 LossFunction = Callable[[Tensors, Tensors], tuple[Tensor, Tensors]]
-KEPT = ("log_probs", "entropy")  # Any other output would hide the statistic of its name.
+# Each micro-batch's rows, and its results.
+Results = list[tuple[Rows, Tensors]]
+# What `train_step` returns of the head's outputs. Any other output would hide the statistic of the same name.
+KEPT_OUTPUTS = ("log_probs", "entropy")
 _ONE_TOKEN = Ragged.from_rows([[0]], np.int32)
 # A rank with too few rows runs this with a loss of zero, to take part in the others' collectives.
 FILLER = Batch({"prefix": np.zeros(1, np.int64), "prompt_ids": _ONE_TOKEN, "response_ids": _ONE_TOKEN})
@@ -35,9 +49,10 @@ FILLER = Batch({"prefix": np.zeros(1, np.int64), "prompt_ids": _ONE_TOKEN, "resp
 
 @dataclass(frozen=True)
 class EngineSpec:
-    """An engine with no `optim` is frozen, and keeps its weights in the compute precision.
+    """What an `Engine` is built from. `dtype` is the compute precision.
 
-    One that never `updates` can load a checkpoint's weights, and builds no optimizer.
+    An engine with no `optim` is frozen, and keeps its weights in the compute precision.
+    An engine that never `updates` can load a checkpoint's weights, and builds no optimizer.
     """
 
     head: type[Head]
@@ -52,105 +67,178 @@ class EngineSpec:
     use_triton: bool = False
     compile: bool = False
     sequence_parallel: int = 1
+    expert_parallel: int = 1
+    replays_routing: bool = False
+    towers: Towers = "removed"
+    processor: Processor | None = None  # An engine that keeps its towers needs one.
 
 
 class Engine:
+    """One rank's part of a model under FSDP2, with its optimizer. The engine cuts a batch into micro-batches itself.
+
+    Every rank must build its engine and call each method together, as all of them run collectives.
+
+        engine = Engine(EngineSpec(PolicyHead, source, device, torch.bfloat16, optim=OptimConfig()))
+        log_probs = engine.forward(batch, plan)["log_probs"]
+        grad_norm = engine.train_step(batch, plan, loss_fn, lr=1e-6).meta["grad_norm"]
+    """
+
     def __init__(self, spec: EngineSpec) -> None:
         self.spec = spec
-        self.adapter: Any = None
+        self.adapter: Any = None  # peft's wrapper around the model, with LoRA.
+        self.experts: ExpertParallel | None = None
         self.head, self.why_not_packed = build_on_fastest_path(
             self._build_head, spec.device, spec.dtype, spec.use_triton
         )
+        if self.head.vision:
+            check_pictures(self.head, spec.device, spec.dtype)
         self.layers = LayerRunner(self.head.model, spec.recompute)
-        if spec.head is PolicyHead and spec.optim and (routers := routers_of(self.head.model)):
-            self.head.routers = Routers(routers, spec.device)
-        if self.head.reads_hidden_states and spec.use_triton:
-            try_fused_logits(self.head, spec.device, spec.dtype)
-        if self.head.packs and spec.compile:
-            try_compiled_layers(self.head, self.layers, spec.device, spec.sequence_parallel, spec.optim is not None)
-        sharding.free_gathered_weights(self.head)
+        if spec.head is PolicyHead and spec.optim:
+            self._watch_routers()
+        self._try_fast_paths()
         self.trained = {name: weight for name, weight in self.head.model.named_parameters() if weight.requires_grad}
-        self._optimizer: torch.optim.AdamW | None = None
-        if (optim := spec.optim) and spec.updates:
-            weights = self.trained.values()
-            self._optimizer = torch.optim.AdamW(weights, betas=optim.betas, weight_decay=optim.weight_decay, fused=True)
-        self._move(torch.device("cpu"), optimizer=False)
 
-    def _build_head(self) -> Head:
-        spec, self.adapter = self.spec, None
-        torch.manual_seed(spec.seed)  # A value head or an adapter must start the same on every rank.
-        config = load_model_config(spec.source, **spec.head.config_values)
-        with sharding.only_my_rows(spec.fsdp, bool(quantization_of(spec.source))):
-            model = without_towers(open_model(spec.head.auto_class, spec.source, config, spec.head.new_weights))
-        model.requires_grad_(spec.optim is not None)
-        if isinstance(spec.source, ModelConfig) and spec.source.uses_lora:
-            self.adapter = lora.add_adapter(model, spec.source)
-        head, stored = spec.head(model), torch.float32 if spec.optim else spec.dtype
-        sharding.shard(head, layers_of(model), spec.fsdp, spec.device, stored, spec.dtype)
-        return head
+        # With `offload_policy`, FSDP keeps the weights and the moments on the host already.
+        may_offload = spec.device.type == "cuda" and not spec.fsdp.offload_policy
+        self._optimizer: torch.optim.AdamW | None = None
+        if spec.optim and spec.updates:
+            self._optimizer = self._build_optimizer(spec.optim, offloads=may_offload and spec.fsdp.optimizer_offload)
+        self._offloaded: OffloadedWeights | None = None
+        if may_offload and spec.fsdp.param_offload:
+            self._offloaded = OffloadedWeights(self.head.parameters())
+        self._holds_weights = False
 
     @torch.no_grad()
     def forward(self, batch: Batch, plan: PassPlan, **options: Any) -> Batch:
-        """The head's outputs for this rank's rows. Every rank must call it together."""
-        done: list[tuple[Rows, Tensors]] = []
-        with self._on_device(optimizer=False):
+        """The head's outputs for this rank's rows. `options` go to the head's `forward`."""
+        results: Results = []
+        with self._on_device():
             for rows in self._micro_batches(batch, plan):
-                micro = batch.take(rows) if rows else FILLER
-                done.append((rows, self.head(self.head.prepare(micro, plan, self.spec.device), **options)))
-        return _collect(batch, done, per_token=self.head.per_token)
+                micro_batch = batch.take(rows) if rows else FILLER
+                results.append((rows, self._run_head(micro_batch, plan, options)))
+        return _collect(batch, results, per_token=self.head.per_token)
 
     def train_step(
         self, batch: Batch, plan: PassPlan, loss_fn: LossFunction, lr: float, keep_outputs: bool = False, **options: Any
     ) -> Batch:
-        """One optimizer update on the sum of all ranks' losses, unless its gradient is not finite."""
-        statistics: list[tuple[Rows, Tensors]] = []
-        kept: list[tuple[Rows, Tensors]] = []
-        with self._on_device(optimizer=True):
-            cut = self._micro_batches(batch, plan)
-            for number, rows in enumerate(cut, 1):
-                sharding.reduce_gradients(self.head, number == len(cut) or not sharding.keeps_gathered(self.spec.fsdp))
-                micro = batch.take(rows) if rows else FILLER
-                outputs = self.head(self.head.prepare(micro, plan, self.spec.device), **options)
+        """One optimizer update on the sum of all ranks' losses, unless its gradient is not finite.
+
+        Returns the loss function's statistics for each row and, with `keep_outputs`, the head's `KEPT_OUTPUTS`.
+        """
+        statistics: Results = []
+        kept_outputs: Results = []
+        reduces_only_once = sharding.keeps_gathered(self.spec.fsdp)
+        with self._on_device(changes_weights=True):
+            row_lists = self._micro_batches(batch, plan)
+            for index, rows in enumerate(row_lists):
+                is_last = index == len(row_lists) - 1
+                sharding.set_gradient_sync(self.head, is_last or not reduces_only_once)
+                micro_batch = batch.take(rows) if rows else FILLER
+                outputs = self._run_head(micro_batch, plan, options)
                 if rows:
-                    loss, per_row = loss_fn(outputs, _as_tensors(micro, self.spec.device))
-                    statistics.append((rows, per_row))
+                    loss, row_statistics = loss_fn(outputs, _as_tensors(micro_batch, self.spec.device))
+                    statistics.append((rows, row_statistics))
                 else:
-                    loss = torch.stack([output.sum() for output in outputs.values()]).sum() * 0
-                (loss * sharding.world_size()).backward()  # FSDP averages over the ranks.
+                    loss = _zero_loss(outputs)
+                (loss * world_size()).backward()  # FSDP averages over the ranks.
                 if keep_outputs:
-                    kept.append((rows, {name: one.detach() for name, one in outputs.items() if name in KEPT}))
+                    kept = {name: output.detach() for name, output in outputs.items() if name in KEPT_OUTPUTS}
+                    kept_outputs.append((rows, kept))
             sharding.free_gathered_weights(self.head)
             grad_norm = self._apply_gradients(lr)
-        columns = _collect(batch, statistics, per_token=False).columns | _collect(batch, kept, per_token=True).columns
-        return Batch(columns, {"grad_norm": grad_norm})
+        per_row = _collect(batch, statistics, per_token=False)
+        per_token = _collect(batch, kept_outputs, per_token=True)
+        return Batch(per_row.columns | per_token.columns, {"grad_norm": grad_norm})
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors in the compute precision, one at a time. Every rank must read them all."""
-        with self._on_device(optimizer=False):
-            yield from lora.merged_weights(self.head.model, self.spec.dtype)
+        # A weight that is not sharded may be handed out as it is, and offload then empties its storage.
+        may_be_emptied = self._offloaded is not None and self.spec.fsdp.shards(world_size()) == 1
+        with self._on_device():
+            for name, weight in lora.merged_weights(self.head.model, self.spec.dtype, self.spec.device):
+                yield name, weight.clone() if may_be_emptied else weight
 
-    def allocate_optimizer(self) -> None:
-        with self._on_device(optimizer=True):
-            pass
+    def hold_weights(self, wanted: bool) -> None:
+        """While `wanted`, offloaded weights stay on the device between calls, such as between mini-batches."""
+        self._holds_weights = wanted
+        if self._offloaded and not wanted:
+            self._offloaded.to_host()
 
     def save(self, folder: Path) -> dict[Path, str]:
         """Returns the checksums of this rank's files."""
         assert self._optimizer is not None
-        with self._on_device(optimizer=True):
-            checksums = state.save(self.trained, self._optimizer, folder)
+        with self._on_device():
+            checksums = sharded_state.save(self.trained, self._optimizer, folder)
         return checksums
 
     def load(self, folder: Path) -> None:
-        with self._on_device(optimizer=True):
-            state.load(self.trained, self._optimizer, folder)
+        with self._on_device(changes_weights=True):
+            sharded_state.load(self.trained, self._optimizer, folder)
+
+    def _build_head(self) -> Head:
+        spec = self.spec
+        # What an earlier attempt left would keep that whole model in memory.
+        self.adapter = None
+        self.experts = None
+        torch.manual_seed(spec.seed)  # A value head or an adapter must start the same on every rank.
+        config = load_model_config(spec.source, **spec.head.config_values)
+        with sharding.only_my_rows(spec.fsdp, bool(quantization_of(spec.source)), spec.expert_parallel):
+            model = open_model(spec.head.auto_class, spec.source, config, spec.head.new_weights)
+        self.adapter = choose_trained_weights(model, spec.source, spec.towers, trains=spec.optim is not None)
+        head = spec.head(model)
+        if spec.processor:
+            head.vision = Vision(model, spec.processor)
+        if spec.expert_parallel > 1 and expert_stacks(model):
+            mesh = meshes.experts(spec.device.type, spec.fsdp.shards(world_size()), spec.expert_parallel)
+            self.experts = ExpertParallel(model, mesh)
+        stored_dtype = torch.float32 if spec.optim else spec.dtype
+        # The towers belong to the root, which every rank gathers however many pictures it has.
+        sharding.shard(head, layers_of(model), spec.fsdp, spec.device, stored_dtype, spec.dtype, self.experts)
+        return head
+
+    def _watch_routers(self) -> None:
+        routers = routers_of(self.head.model)
+        if routers and self.spec.replays_routing:  # Its hook comes first, so that the loads are those replayed.
+            self.head.replay = Replay.of(routers, self.spec.device)
+        if routers:
+            self.head.routers = Routers(routers, self.spec.device)
+            self.layers.after_recomputing = self.head.routers.forget
+
+    def _try_fast_paths(self) -> None:
+        spec = self.spec
+        if self.head.reads_hidden_states and spec.use_triton:
+            try_fused_logits(self.head, spec.device, spec.dtype)
+        # An exchange of tokens and a recurrence both have shapes that depend on the data.
+        if self.head.packs and spec.compile and not (self.experts or linear_layers(self.head.model)):
+            trains = spec.optim is not None
+            try_compiled_layers(self.head, self.layers, spec.device, spec.sequence_parallel, trains)
+        sharding.free_gathered_weights(self.head)
+
+    def _build_optimizer(self, optim: OptimConfig, offloads: bool) -> torch.optim.AdamW:
+        adamw_class = OffloadedAdamW if offloads else torch.optim.AdamW
+        optimizer = adamw_class(self.trained.values(), betas=optim.betas, weight_decay=optim.weight_decay, fused=True)
+        sharded_state.allocate_moments(optimizer)
+        return optimizer
 
     def _micro_batches(self, batch: Batch, plan: PassPlan) -> list[Rows]:
-        split = padded_micro_batches if self.head.layout == "padded" else micro_batches
-        cut = split(batch, *self.head.limits(batch, plan))
-        return pad_to_count(cut, int(sharding.largest_over_ranks(len(cut))))
+        """The rows of each micro-batch. All ranks get equally many micro-batches, so some may have no rows."""
+        max_rows, max_tokens = self.head.limits(batch, plan, self.spec.device)
+        if self.head.layout == "padded":
+            row_lists = padded_micro_batches(batch, max_rows, max_tokens)
+        else:
+            row_lists = micro_batches(batch, max_rows, max_tokens)
+        count = int(largest_over_ranks(len(row_lists)))
+        return pad_to_count(row_lists, count)
+
+    def _run_head(self, micro_batch: Batch, plan: PassPlan, options: dict[str, Any]) -> Tensors:
+        inputs = self.head.prepare(micro_batch, plan, self.spec.device)
+        return self.head(inputs, **options)
 
     def _apply_gradients(self, lr: float) -> float:
+        """Returns the gradient's norm before clipping."""
         assert self._optimizer is not None and self.spec.optim is not None
+        if self.experts:
+            self.experts.average_gradients()
         norm = sharding.clip_gradients(list(self.trained.values()), self.spec.optim.clip_grad)
         if math.isfinite(norm):
             self._optimizer.param_groups[0]["lr"] = lr
@@ -159,37 +247,43 @@ class Engine:
         return norm
 
     @contextmanager
-    def _on_device(self, optimizer: bool) -> Iterator[None]:
-        self._move(self.spec.device, optimizer)
-        if optimizer and self._optimizer:
-            state.allocate_moments(self._optimizer)
+    def _on_device(self, changes_weights: bool = False) -> Iterator[None]:
+        """Offloaded weights are on the device in the block, and gathered weights are freed after it."""
+        if self._offloaded:
+            self._offloaded.to_device()
+            if changes_weights:
+                self._offloaded.note_change()
         yield
         sharding.free_gathered_weights(self.head)
-        self._move(torch.device("cpu"), optimizer)
-
-    def _move(self, device: torch.device, optimizer: bool) -> None:
-        """Move what the config offloads."""
-        if self.spec.fsdp.param_offload:
-            self.head.to(device)
-        if optimizer and self._optimizer and self.spec.fsdp.optimizer_offload:
-            for moments in self._optimizer.state.values():
-                moments.update({name: moments[name].to(device) for name in state.MOMENTS})
+        if self._offloaded and not self._holds_weights:
+            self._offloaded.to_host()
 
 
-def _as_tensors(micro: Batch, device: torch.device) -> Tensors:
-    arrays = {name: column.values if isinstance(column, Ragged) else column for name, column in micro.columns.items()}
-    arrays["row"] = np.repeat(np.arange(len(micro)), micro["response_ids"].lengths)
+def _zero_loss(outputs: Tensors) -> Tensor:
+    """A zero that depends on every output, so that its backward pass runs the same collectives as a real loss's."""
+    return torch.stack([output.sum() for output in outputs.values()]).sum() * 0
+
+
+def _as_tensors(micro_batch: Batch, device: torch.device) -> Tensors:
+    arrays = {}
+    for name, column in micro_batch.columns.items():
+        values = column.values if isinstance(column, Ragged) else column
+        if values.dtype != object and name != "kept_ids":  # These are only for the head.
+            arrays[name] = values
+    arrays["row"] = np.repeat(np.arange(len(micro_batch)), micro_batch["response_ids"].lengths)
     # torch.tensor copies. The arrays may lie in Ray's shared memory, which must not be written.
     return {name: torch.tensor(array).to(device, non_blocking=True) for name, array in arrays.items()}
 
 
-def _collect(batch: Batch, done: list[tuple[Rows, Tensors]], per_token: bool) -> Batch:
-    """The results in the batch's order. They leave the device here, once, after the last micro-batch."""
-    done = [(rows, tensors) for rows, tensors in done if rows]
-    if not done:
+def _collect(batch: Batch, results: Results, per_token: bool) -> Batch:
+    """Join the micro-batches' results in the batch's order. Results leave the device only here, once for all."""
+    order = [row for rows, _ in results for row in rows]
+    parts = [tensors for rows, tensors in results if rows]
+    if not parts:
         return Batch({})
-    order = [row for rows, _ in done for row in rows]
-    columns: dict[str, Any] = {name: torch.cat([part[name] for _, part in done]).cpu().numpy() for name in done[0][1]}
+    columns: dict[str, Any] = {}
+    for name in parts[0]:
+        columns[name] = torch.cat([part[name] for part in parts]).cpu().numpy()
     if per_token:
         lengths = batch["response_ids"].lengths[order]
         columns = {name: Ragged.from_lengths(values, lengths) for name, values in columns.items()}

@@ -3,69 +3,59 @@
 import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from typing import Any
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from verl_lite.config.plan import ceil_div
 from verl_lite.config.roles import FsdpConfig
-from verl_lite.progress import report_progress
-
-
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
-
-
-def largest_over_ranks(value: float) -> float:
-    return _reduce_on_host(value, dist.ReduceOp.MAX)
-
-
-def mean_over_ranks(value: float) -> float:
-    return _reduce_on_host(value, dist.ReduceOp.SUM) / world_size()
-
-
-def sum_over_ranks(tensor: Tensor) -> Tensor:
-    """In place."""
-    if world_size() > 1:
-        dist.all_reduce(tensor)
-    return tensor
-
-
-def _reduce_on_host(value: float, operation: Any) -> float:
-    """It waits for no device."""
-    tensor = torch.tensor(value, dtype=torch.float64)
-    if world_size() > 1:
-        dist.all_reduce(tensor, operation)
-    return tensor.item()
+from verl_lite.devices.collectives import local_part, shard_group, world_size
+from verl_lite.devices.meshes import meshes
+from verl_lite.engine.expert_parallel import ExpertParallel
+from verl_lite.models.layers import is_a_stack_of_experts
+from verl_lite.utils.progress import report_progress
 
 
 def shard(
-    root: nn.Module, layers: list[nn.Module], fsdp: FsdpConfig, device: torch.device, stored: torch.dtype,
-    compute: torch.dtype,
-) -> None:  # fmt: skip
+    root: nn.Module,
+    layers: list[nn.Module],
+    fsdp: FsdpConfig,
+    device: torch.device,
+    stored_dtype: torch.dtype,
+    compute_dtype: torch.dtype,
+    experts: ExpertParallel | None = None,
+) -> None:
     """Read one layer at a time and keep this rank's shard of it, so that no rank ever holds the whole model."""
-    # A single rank needs FSDP only for its bf16 copy of fp32 weights.
-    needed = world_size() > 1 or stored != compute
-    policy = MixedPrecisionPolicy(param_dtype=compute, reduce_dtype=torch.float32)
-    done: set[int] = set()
-    for module in [*layers, root]:
+    offloads = fsdp.offload_policy and device.type == "cuda"
+    # A single rank needs FSDP only for its bf16 copy of fp32 weights, or to fetch each layer from the host.
+    needs_fsdp = world_size() > 1 or stored_dtype != compute_dtype or offloads
+    offload_policy = CPUOffloadPolicy() if offloads else OffloadPolicy()
+    precision = MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32)
+    reshards_layers = fsdp.reshard_after_forward and not keeps_gathered(fsdp)
+
+    placed: set[int] = set()  # The root's parameters include the layers', which are in place by then.
+    stacks = experts.stacks if experts else []
+    for module in [*stacks, *layers, root]:
         for parameter in module.parameters():
-            if id(parameter) not in done:
-                parameter.data = parameter.data.to(device, stored, copy=True)
-        if needed:
-            reshard = fsdp.reshard_after_forward and module is not root and not keeps_gathered(fsdp)
+            if id(parameter) not in placed:
+                parameter.data = parameter.data.to(device, stored_dtype, copy=True)
+        if needs_fsdp:
+            is_a_stack = module in stacks
             fully_shard(
-                module, mesh=_mesh(device.type, fsdp.fsdp_size), mp_policy=policy, reshard_after_forward=reshard
+                module,
+                mesh=experts.fsdp_mesh if experts and is_a_stack else meshes.fsdp(device.type, fsdp.fsdp_size),
+                # A router may give its weights in fp32 on purpose.
+                mp_policy=replace(precision, cast_forward_inputs=not is_a_stack),
+                offload_policy=offload_policy,
+                reshard_after_forward=reshards_layers and module is not root,
             )
-        done |= {id(parameter) for parameter in module.parameters()}
+        placed |= {id(parameter) for parameter in module.parameters()}
         module.register_forward_hook(lambda *_: report_progress())
         report_progress()
+
     if isinstance(root, FSDPModule) and keeps_gathered(fsdp):
         root.set_reshard_after_backward(False)
     for buffer in root.buffers():
@@ -73,42 +63,43 @@ def shard(
 
 
 @contextmanager
-def only_my_rows(fsdp: FsdpConfig, is_quantized: bool) -> Iterator[None]:
-    """For a model that is loaded in the block, and then goes to `shard`.
+def only_my_rows(fsdp: FsdpConfig, is_quantized: bool, expert_parallel: int = 1) -> Iterator[None]:
+    """Save host memory for a model that is loaded in the block, and then goes to `shard`.
 
     transformers stacks experts, and dequantizes, in private memory, where other weights stay maps of the file. As each
     such weight is handed to its module, all but this rank's shard of it becomes pages that nothing has touched.
     """
-    shards = fsdp.fsdp_size if 0 < fsdp.fsdp_size < world_size() else world_size()
+    shards = fsdp.shards(world_size())
+    least_dimensions = 2 if is_quantized else 3  # Any matrix may be dequantized. Stacked experts have 3 dimensions.
 
-    def keep_my_rows(module: nn.Module, name: str, stack: Tensor | None) -> None:
-        is_loaded = getattr(stack, "_is_hf_initialized", False)
-        if shards > 1 and stack is not None and is_loaded and stack.ndim > (1 if is_quantized else 2):
-            rows = ceil_div(len(stack), shards)
-            mine = slice(start := dist.get_rank() % shards * rows, start + rows)
-            pages = mmap.mmap(-1, stack.nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            sparse = torch.frombuffer(pages, dtype=stack.dtype).view(stack.shape)
-            sparse[mine] = stack.data[mine]
-            stack.data = sparse
+    def keep_my_rows(module: nn.Module, name: str, weight: Tensor | None) -> None:
+        if shards == 1 or weight is None:
+            return
+        is_loaded = getattr(weight, "_is_hf_initialized", False)
+        if not is_loaded or weight.ndim < least_dimensions:
+            return
+        blocks = expert_parallel if is_a_stack_of_experts(module) else 1
+        place_in_block, block = divmod(dist.get_rank() % shards, blocks)
+        rows_per_block = len(weight) // blocks
+        rows_per_rank = ceil_div(rows_per_block, shards // blocks)
+        start = block * rows_per_block + place_in_block * rows_per_rank
+        my_rows = slice(start, start + rows_per_rank)
+        pages = mmap.mmap(-1, weight.nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        untouched = torch.frombuffer(pages, dtype=weight.dtype).view(weight.shape)
+        untouched[my_rows] = weight.data[my_rows]
+        weight.data = untouched
 
     with nn.modules.module.register_module_parameter_registration_hook(keep_my_rows):
         yield
 
 
-@cache
-def _mesh(device_type: str, fsdp_size: int) -> DeviceMesh:
-    if not 0 < fsdp_size < world_size():
-        return init_device_mesh(device_type, (world_size(),))
-    return init_device_mesh(device_type, (world_size() // fsdp_size, fsdp_size), mesh_dim_names=("replica", "shard"))
-
-
 def keeps_gathered(fsdp: FsdpConfig) -> bool:
     """Whether weights are gathered and cast, and gradients reduced, once for all the micro-batches of a call."""
-    return world_size() == 1 if fsdp.keep_gathered is None else fsdp.keep_gathered
+    return fsdp.keeps_gathered(world_size())
 
 
-def reduce_gradients(root: nn.Module, wanted: bool) -> None:
-    """Unless it is wanted, a backward pass only adds to this rank's whole gradients, in fp32."""
+def set_gradient_sync(root: nn.Module, wanted: bool) -> None:
+    """Without the sync, a backward pass only adds to this rank's whole gradients, in fp32."""
     if isinstance(root, FSDPModule):
         root.set_requires_gradient_sync(wanted)
 
@@ -119,36 +110,20 @@ def free_gathered_weights(root: nn.Module) -> None:
             module.reshard()
 
 
-def local_part(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def _shard_group(tensor: Tensor) -> Any:
-    return tensor.device_mesh.get_group(tensor.device_mesh.ndim - 1) if isinstance(tensor, DTensor) else None
-
-
-def gather_full(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Like `full_tensor()`, but cast before it travels, and through a collective that the watchdog sees."""
-    group, part = _shard_group(tensor), local_part(tensor.detach()).to(dtype)
-    if group is None or group.size() == 1:
-        return part
-    rows = ceil_div(len(tensor), group.size())
-    padded, gathered = part.new_zeros(rows, *part.shape[1:]), part.new_empty(group.size(), rows, *part.shape[1:])
-    padded[: len(part)] = part
-    dist.all_gather(list(gathered), padded, group=group)
-    return gathered.flatten(0, 1)[: len(tensor)]
-
-
 def clip_gradients(parameters: list[nn.Parameter], max_norm: float) -> float:
     """Returns the norm before clipping, which is the same on every rank.
 
-    It is summed row by row: on CPU, one norm of 28 million fp32 values is 0.15% low, so a shard's size would matter.
+    The norm is summed row by row. On CPU, one norm of 28 million fp32 values is 0.15% low, so a shard's size would
+    change the result.
     """
-    sharded = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    rows = [torch.linalg.vector_norm(local_part(gradient), dim=-1).flatten() for gradient in sharded]
-    squares = torch.cat(rows).double().square().sum()
-    if (group := _shard_group(sharded[0])) is not None:
-        dist.all_reduce(squares, group=group)
-    if (norm := squares.sqrt().item()) > max_norm:
-        nn.utils.clip_grads_with_norm_(parameters, max_norm, squares.sqrt().float())
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    row_norms = [torch.linalg.vector_norm(local_part(gradient), dim=-1).flatten() for gradient in gradients]
+    sum_of_squares = torch.cat(row_norms).double().square().sum()
+    # The first gradient is no expert's. Each rank of its group has a shard of its own of the experts too.
+    group = shard_group(gradients[0])
+    if group is not None:
+        dist.all_reduce(sum_of_squares, group=group)
+    norm = sum_of_squares.sqrt().item()
+    if norm > max_norm:
+        torch._foreach_mul_([local_part(gradient) for gradient in gradients], max_norm / (norm + 1e-6))
     return norm

@@ -1,4 +1,4 @@
-"""Log-probs of other tokens than the sampled one, for distillation. They take a few rows of logits at a time."""
+"""Log-probs of tokens other than the sampled one, for distillation and truncated sampling, a few rows at a time."""
 
 from collections.abc import Callable
 
@@ -6,19 +6,40 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-# From some hidden states to their log-probs over the vocabulary.
-Distribution = Callable[[Tensor], Tensor]
+# From some rows of hidden states, or of logits, to their log-probs over the vocabulary.
+LogSoftmax = Callable[[Tensor], Tensor]
 
 
-def likeliest(hidden: Tensor, distribution: Distribution, rows: int, count: int, below: int) -> dict[str, Tensor]:
-    """For each row, the `count` likeliest tokens among the ids `below`, which the student has too."""
-    found = [distribution(part)[:, :below].topk(min(count, below)) for part in hidden.split(rows)]
-    return {"top_ids": torch.cat([one.indices for one in found]), "log_probs": torch.cat([one.values for one in found])}
+def likeliest_tokens(
+    features: Tensor, log_softmax: LogSoftmax, chunk_rows: int, k: int, vocab_size: int
+) -> dict[str, Tensor]:
+    """For each row, the `k` likeliest tokens among the first `vocab_size` ids, which the student has too."""
+    ids = []
+    log_probs = []
+    for chunk in features.split(chunk_rows):
+        top = log_softmax(chunk)[:, :vocab_size].topk(min(k, vocab_size))
+        ids.append(top.indices)
+        log_probs.append(top.values)
+    return {"top_ids": torch.cat(ids), "log_probs": torch.cat(log_probs)}
 
 
-def log_probs_at(hidden: Tensor, distribution: Distribution, rows: int, ids: Tensor) -> Tensor:
-    """The backward pass computes each part's logits again, so that none are kept."""
-    parts = zip(hidden.split(rows), ids.split(rows), strict=True)
-    return torch.cat(
-        [checkpoint(lambda h, i: distribution(h).gather(-1, i), *part, use_reentrant=False) for part in parts]
-    )
+def log_probs_at(features: Tensor, log_softmax: LogSoftmax, chunk_rows: int, ids: Tensor) -> Tensor:
+    """Each row's log-probs at its `ids`. The backward pass computes each chunk's logits again, so none are kept."""
+
+    def gather(chunk: Tensor, chunk_ids: Tensor) -> Tensor:
+        return log_softmax(chunk).gather(-1, chunk_ids)
+
+    log_probs = []
+    for chunk, chunk_ids in zip(features.split(chunk_rows), ids.split(chunk_rows), strict=True):
+        log_probs.append(checkpoint(gather, chunk, chunk_ids, use_reentrant=False))
+    return torch.cat(log_probs)
+
+
+def among_the_kept(log_probs: Tensor, at_kept: Tensor, kept_ids: Tensor) -> Tensor:
+    """Each target's log-prob among the tokens that the sampler kept, of which it is the first. -1 pads their ids.
+
+    A row with no id at all keeps its log-prob over the whole vocabulary.
+    """
+    others = at_kept[:, 1:].masked_fill(kept_ids[:, 1:] < 0, -torch.inf)
+    among_them = torch.cat([at_kept[:, :1], others], 1).log_softmax(-1)[:, 0]
+    return torch.where(kept_ids[:, 0] >= 0, among_them, log_probs)

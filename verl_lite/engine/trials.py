@@ -1,43 +1,52 @@
 """Tries a packed model's fast paths at load, and turns on those that agree with the plain ones."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
+from verl_lite.attention.kernels import NO_TRITON, can_be_compiled
+from verl_lite.attention.traits import AttentionTraits
+from verl_lite.attention.ulysses import sequence_group
 from verl_lite.batch import Batch, Ragged
 from verl_lite.config.plan import PassPlan
+from verl_lite.devices.fast_path import TOLERANCE, FastPath
 from verl_lite.engine import logits
-from verl_lite.engine.fast_path import TOLERANCE, FastPath
 from verl_lite.engine.heads import Head, PolicyHead
-from verl_lite.engine.kernels import NO_TRITON, cpu_flash, triton_flash
-from verl_lite.engine.layers import LayerRunner
-from verl_lite.engine.traits import AttentionTraits
-from verl_lite.engine.ulysses import sequence_group
+from verl_lite.engine.layer_runner import LayerRunner
 
 # Inductor tunes its kernels for the first size that it sees, so on a GPU that must be a likely one.
 TRIAL_LENGTH = {"cpu": 9, "cuda": 701}
 
 
 def try_fused_logits(head: Head, device: torch.device, dtype: torch.dtype) -> None:
-    softcap = getattr(head.config, "final_logit_softcapping", None)
     fused = FastPath("The Triton kernel for log-probs", isinstance(head, PolicyHead), NO_TRITON)
-    head.fuses_logits = fused.check(lambda: logits.gap_of_triton(device, dtype, softcap), TOLERANCE[dtype])
+    head.fuses_logits = fused.check(lambda: logits.gap_of_triton(device, dtype, head.logit_softcap), TOLERANCE[dtype])
 
 
 @torch.no_grad()
 def try_compiled_layers(
     head: Head, layers: LayerRunner, device: torch.device, sequence_parallel: int, trains: bool
 ) -> None:
-    """Every rank must call it together. Their shared forward pass is plain, so each may reach its own verdict."""
-    config, traits = head.config, AttentionTraits.of(head.model)
-    length = min(TRIAL_LENGTH[device.type], (getattr(config, "max_position_embeddings", None) or 2048) // 2)
-    tokens = np.random.default_rng(0).integers(config.vocab_size, size=(2 * sequence_parallel + 1, length))
-    columns: dict[str, Any] = {"prompt_ids": [tokens[0]] * (len(tokens) - 1), "response_ids": tokens[1:]}
-    batch = Batch({name: Ragged.from_rows(rows, np.int32) for name, rows in columns.items()})
-    # The other kernels loop over the sequences in Python, which would compile anew for each micro-batch.
-    needs_sdpa = getattr(config, "sliding_window", None) or traits.softcap or traits.has_chunks
-    is_one_operator = head.kernel is triton_flash or (head.kernel is cpu_flash and not needs_sdpa)
-    compiled = FastPath("torch.compile of the trained and reference models", is_one_operator, "use_torch_compile=false")
-    with layers.trial(compiled, trains, sequence_group(sequence_parallel).disconnected):
-        head(head.prepare(batch.with_columns(prefix=np.zeros(len(batch), int)), PassPlan(sequence_parallel), device))
+    """Every rank must call this together. The shared forward pass is plain, so each may reach its own verdict."""
+    sliding_window = getattr(head.config, "sliding_window", None)
+    compiled = FastPath(
+        "torch.compile of the trained and reference models",
+        enabled=can_be_compiled(head.kernel, AttentionTraits.of(head.model), sliding_window),
+        switch="use_torch_compile=false",
+    )
+    batch = _trial_batch(head, device, responses=2 * sequence_parallel)
+    with layers.trial(compiled, with_gradients=trains, isolated=sequence_group(sequence_parallel).disconnected):
+        head(head.prepare(batch, PassPlan(sequence_parallel), device))
+
+
+def _trial_batch(head: Head, device: torch.device, responses: int) -> Batch:
+    """Random responses to one random prompt."""
+    context = getattr(head.config, "max_position_embeddings", None) or 2048
+    length = min(TRIAL_LENGTH[device.type], context // 2)
+    tokens = np.random.default_rng(0).integers(head.config.vocab_size, size=(1 + responses, length))
+    return Batch(
+        {
+            "prompt_ids": Ragged.from_rows([tokens[0]] * responses, np.int32),
+            "response_ids": Ragged.from_rows(tokens[1:], np.int32),
+            "prefix": np.zeros(responses, np.int64),
+        }
+    )

@@ -1,4 +1,4 @@
-"""Runs episodes with tools or an environment, and decides what becomes of one whose code fails."""
+"""Runs episodes with tools, an environment or an outside agent, and decides what becomes of one whose code fails."""
 
 import itertools
 import logging
@@ -7,16 +7,19 @@ from collections.abc import Callable
 
 from verl_lite.config.multi_turn import MULTI_TURN
 from verl_lite.config.schema import Config
+from verl_lite.controller.node_supervisor import NodeSupervisor, other_nodes, own_address
 from verl_lite.data.prompts import Prompt
 from verl_lite.data.records import BadRow
 from verl_lite.episodes.conversation import Conversation
-from verl_lite.episodes.loop import Generate, run_episode
-from verl_lite.episodes.trajectory import Trajectory
+from verl_lite.episodes.episode import Episode
+from verl_lite.episodes.tool_health import ToolHealth
+from verl_lite.episodes.turns import run_episode
 from verl_lite.errors import Failure, ToolError
+from verl_lite.rollout.interface import Generate
 from verl_lite.supervisor.calls import SessionLostError, UnusableProgramError
-from verl_lite.tools.calls import ToolResult
-from verl_lite.tools.setup import AgentSetup
-from verl_lite.tools.toolbox import EpisodeError, Toolbox
+from verl_lite.supervisor.supervisor import Supervisor
+from verl_lite.tools.setup import AgentSetup, limits_of, program_of
+from verl_lite.tools.toolbox import Connection, EpisodeDiscardedError, EpisodeError, Toolbox
 
 log = logging.getLogger("verl_lite")
 LOGGED_SKIPS = 5
@@ -25,10 +28,30 @@ SHARED_TRIES = 3
 
 class Agent:
     def __init__(self, config: Config, setup: AgentSetup) -> None:
-        self._config, self._setup, self._toolbox = config, setup, Toolbox(config)
-        self._skips, self._noticed = 0, set[tuple[str, str]]()
+        self._config = config
+        self._setup = setup
+        nodes = other_nodes() if setup.settings.nodes == "all" else []
+        self._outside = None
+        if setup.settings.agent.is_on:
+            from verl_lite.episodes.outside_agent import OutsideAgent  # Only a run with an agent needs aiohttp.
 
-    async def run(self, prompt: Prompt, new_generate: Callable[[], Generate]) -> Trajectory | None:
+            self._outside = OutsideAgent(config, setup, own_address() if nodes else "127.0.0.1")
+        program = program_of(config, base_url=self._outside.endpoint.base_url if self._outside else None)
+        work = (program, limits_of(config), config.env_vars)
+        remote = [NodeSupervisor(node, *work, config.watchdog.cluster_timeout_s) for node in nodes]
+        self._toolbox = Toolbox(setup.settings, [Supervisor(*work), *remote])
+        self._skips = 0
+        self.health = ToolHealth(setup.settings)
+
+    async def start_serving(self) -> None:
+        if self._outside:
+            await self._outside.endpoint.start()
+
+    async def stop_serving(self) -> None:
+        if self._outside:
+            await self._outside.endpoint.stop()
+
+    async def run(self, prompt: Prompt, new_generate: Callable[[], Generate]) -> Episode | None:
         """None is an episode that was left out. One that lost its process through no fault of its own starts again."""
         alone = False
         for restarts in itertools.count():
@@ -51,46 +74,46 @@ class Agent:
     def close(self) -> None:
         self._toolbox.close()
 
-    async def _attempt(self, prompt: Prompt, generate: Generate, alone: bool, restarts: int) -> Trajectory:
-        connection, context = self._toolbox.connect(alone), self._config.max_sequence_length
-        conversation = Conversation(self._setup, prompt, connection, self._notice)
+    async def _attempt(self, prompt: Prompt, generate: Generate, alone: bool, restarts: int) -> Episode:
+        connection = self._toolbox.connect(alone)
+        run = self._outside.run if self._outside else self._converse
         try:
-            prompt = await conversation.start(context)
-            room = min(self._config.data.max_response_length, context - len(prompt.ids))
-            trajectory = await run_episode(prompt, generate, room, conversation)
-            await conversation.close()
+            episode = await run(prompt, generate, connection)
         finally:
             connection.close_soon()
-        trajectory.interaction, conversation.record.restarts = conversation.record, restarts
-        return trajectory
+        assert episode.interaction
+        episode.interaction.restarts = restarts
+        return episode
+
+    async def _converse(self, prompt: Prompt, generate: Generate, connection: Connection) -> Episode:
+        """Our own loop: the model leads, and tools and an environment answer it."""
+        context = self._config.max_sequence_length
+        conversation = Conversation(self._setup, prompt, connection, self.health)
+        prompt = await conversation.start(context)
+        room = min(self._config.data.max_response_length, context - len(prompt.ids))
+        episode = await run_episode(prompt, generate, room, conversation)
+        await conversation.close()
+        episode.interaction = conversation.record
+        return episode
 
     def _fail_or_skip(self, error: EpisodeError, prompt: Prompt) -> None:
-        report, cause = f"{error}\nThe episode was for {prompt.origin} (data source {prompt.data_source}).", error.cause
+        report = f"{error}\nThe episode was for {prompt.origin} (data source {prompt.data_source})."
+        cause = error.cause
+        if isinstance(error, EpisodeDiscardedError):
+            return self._note_skip(report)
         if isinstance(cause, UnusableProgramError):
-            report = f"The tools or the environment cannot be used: {cause}"
+            report = f"The tools, the environment or the agent cannot be used: {cause}"
         elif self._setup.settings.on_error == "fail":
             report += f"\nTo leave such episodes out instead, set {MULTI_TURN}.on_error=skip."
         else:
-            self._skips += 1
-            if self._skips <= LOGGED_SKIPS:
-                last = "\nFurther skips are counted but not logged." if self._skips == LOGGED_SKIPS else ""
-                log.warning(f"Skipped under multi_turn.on_error=skip. {report}{last}")
-            return
-        pid, signal = (cause.pid, cause.signal) if cause else (None, None)
-        raise ToolError(Failure("tool", report, host=socket.gethostname(), pid=pid, signal=signal))
+            return self._note_skip(f"Skipped under multi_turn.on_error=skip. {report}")
+        pid = cause.pid if cause else None
+        signal = cause.signal if cause else None
+        host = (cause.host if cause else None) or socket.gethostname()
+        raise ToolError(Failure("tool", report, host=host, pid=pid, signal=signal))
 
-    def _notice(self, tool: str, result: ToolResult) -> None:
-        """Only the model would otherwise learn that a tool has a bug, or that its results are cut."""
-        if result.report and self._is_new(tool, "raised"):
-            log.warning(
-                f"The tool {tool} {result.report}\nThe model gets such an error as its result. Further ones are "
-                "counted in tools/failure_frequency."
-            )
-        if result.was_cut and self._is_new(tool, "cut"):
-            limit = self._setup.settings.max_tool_response_length
-            log.warning(f"A result of {tool} was cut to {MULTI_TURN}.max_tool_response_length={limit} characters.")
-
-    def _is_new(self, tool: str, event: str) -> bool:
-        is_new = (tool, event) not in self._noticed
-        self._noticed.add((tool, event))
-        return is_new
+    def _note_skip(self, report: str) -> None:
+        self._skips += 1
+        if self._skips <= LOGGED_SKIPS:
+            last = "\nFurther skips are counted but not logged." if self._skips == LOGGED_SKIPS else ""
+            log.warning(f"{report}{last}")

@@ -1,10 +1,11 @@
 """Decides which prompts the rollout may start, and which groups a step trains on. It only keeps the books."""
 
+import math
 from collections.abc import Callable
 
 from verl_lite.config.plan import Plan
-from verl_lite.episodes.trajectory import Group, Progress
-from verl_lite.run.prompt_queue import PromptQueue
+from verl_lite.data.prompt_queue import PromptQueue
+from verl_lite.episodes.episode import Group, Progress
 
 
 class Buffer:
@@ -15,32 +16,64 @@ class Buffer:
     admits its own prompts and nothing else, which is synchronous training.
     """
 
-    def __init__(self, plan: Plan, prompts: PromptQueue, total_steps: int, draw_size: int, filters: bool) -> None:
-        self._batch, self._plan, self._prompts = plan.prompts, plan.rollout, prompts
-        self._total_steps, self._draw_size, self._filters = total_steps, draw_size, filters
+    def __init__(self, plan: Plan, prompts: PromptQueue, total_steps: int, gen_batch_size: int, filters: bool) -> None:
+        self._batch_size = plan.prompts
+        self._plan = plan.rollout
+        self._prompts = prompts
+        self._total_steps = total_steps
+        self._gen_batch_size = gen_batch_size
+        self._filters = filters
         self.groups: list[Group] = []
+        self._finished: set[Group] = set()
 
     def admit(self, step: int, version: int) -> list[Group]:
         """The groups that may start now, with the rollout's weights at `version`."""
-        if (room := self._room(step, version)) <= 0:
+        room = self._room(step, version)
+        if room <= 0:
             return []
-        started = {group.draw for group in self.groups}
-        while len(self._prompts.pending) - len(started) < room:
-            batches_before = len(self._prompts.pending) // self._batch if self._plan.prompts_ahead else 0
-            self._prompts.draw(self._draw_size, step + batches_before)
-        draws = [draw for draw in self._prompts.pending if draw not in started][:room]
-        together = None if self._plan.prompts_ahead else Progress()
-        self.groups += (admitted := [Group(draw, version, together or Progress()) for draw in draws])
+        prompts = self._prompts
+        started = {group.queued for group in self.groups}
+        while len(prompts.pending) - len(started) < room and prompts.has_batch(self._gen_batch_size):
+            batches_before = len(prompts.pending) // self._batch_size if self._plan.prompts_ahead else 0
+            prompts.add_batch(self._gen_batch_size, step + batches_before)
+        waiting = [queued for queued in prompts.usable() if queued not in started]
+
+        # A synchronous step's groups go to the reward function in one call. Groups that run ahead go one by one.
+        shared = None if self._plan.prompts_ahead else Progress()
+        admitted = [Group(queued, version, shared or Progress()) for queued in waiting[:room]]
+        self.groups += admitted
         return admitted
 
+    def has_run_dry(self) -> bool:
+        """Whether the last epoch has too few prompts left for another step."""
+        return not self._prompts.can_fill(self._batch_size, self._gen_batch_size)
+
+    def waits_for_rewards(self) -> bool:
+        return any(group.progress.generated and not group.progress.rewarded for group in self.groups)
+
+    def newly_finished(self) -> list[Group]:
+        """The groups that have got their rewards since the last call, where a step chooses among groups.
+
+        Another thread finishes them at any moment, so the filter and `take` see only those that this has returned.
+        """
+        if not (self._filters or self._plan.prompts_ahead):
+            return []
+        groups = [group for group in self.groups if group not in self._finished]
+        # Each `Progress` is read once, so that groups which share one finish together.
+        progresses = {group.progress for group in groups}
+        rewarded = {progress for progress in progresses if progress.rewarded}
+        finished = [group for group in groups if group.progress in rewarded]
+        self._finished.update(finished)
+        return finished
+
     def unfiltered(self) -> list[Group]:
-        """The groups that have their rewards, and that the filter has yet to see."""
-        groups = [group for group in self.groups if self._filters and not group.passed_filter]
-        rewarded = {progress for progress in {group.progress for group in groups} if progress.rewarded}
-        return [group for group in groups if group.progress in rewarded]
+        """The finished groups that the filter has yet to see."""
+        if not self._filters:
+            return []
+        return [group for group in self.groups if group in self._finished and not group.passed_filter]
 
     def apply_filter(self, groups: list[Group], keeps: Callable[[Group], bool]) -> list[Group]:
-        """Returns the groups that failed it."""
+        """Returns the groups that failed the filter."""
         for group in groups:
             group.passed_filter = keeps(group)
         return self.remove([group for group in groups if not group.passed_filter])
@@ -53,36 +86,47 @@ class Buffer:
         if self._filters:
             return [group for group in self.groups if group.passed_filter]
         if self._plan.prompts_ahead:
-            return [group for group in self.groups if group.progress.rewarded]
+            return [group for group in self.groups if group in self._finished]
         # There is nothing to choose between, so the rewards may arrive while the trainer's passes run.
         return [group for group in self.groups if group.progress.generated]
 
     def take(self, step: int) -> list[Group] | None:
         """The step's groups, or None while it must wait."""
-        if len(chosen := self.ready()[: self._batch]) < self._batch:
+        chosen = self.ready()[: self._batch_size]
+        if len(chosen) < self._batch_size:
             return None
-        if self._plan.prompts_ahead and not self._plan.drops_stale_groups:
-            taken = set(chosen)
-            left = (group for group in self.groups if group not in taken)
-            if any(self._last_step_of(group) < step + 1 + place // self._batch for place, group in enumerate(left)):
-                return None
+        if self._plan.prompts_ahead and not self._plan.drops_stale_groups and self._would_go_stale(chosen, step):
+            return None
         return self.remove(chosen)
 
     def remove(self, groups: list[Group]) -> list[Group]:
-        """Their prompts count as dealt with, so no checkpoint will bring them back."""
-        if gone := set(groups):
+        """The groups' prompts count as dealt with, so no checkpoint will bring them back."""
+        gone = set(groups)
+        if gone:
             self.groups = [group for group in self.groups if group not in gone]
-            self._prompts.settle({group.draw for group in groups})
+            self._finished -= gone
+            self._prompts.remove({group.queued for group in groups})
         return groups
+
+    def _would_go_stale(self, chosen: list[Group], step: int) -> bool:
+        """Whether a group that is left over would be too old by the earliest step that has room for it."""
+        taken = set(chosen)
+        left_over = [group for group in self.groups if group not in taken]
+        for place, group in enumerate(left_over):
+            earliest_step = step + 1 + place // self._batch_size
+            if self._last_step_of(group) < earliest_step:
+                return True
+        return False
 
     def _room(self, step: int, version: int) -> int:
         if not self._plan.prompts_ahead:
-            needs_more = len(self.groups) < self._batch and all(group.passed_filter for group in self.groups)
-            return self._draw_size if needs_more else 0
+            needs_more = len(self.groups) < self._batch_size and all(group.passed_filter for group in self.groups)
+            return self._gen_batch_size if needs_more else 0
         last_step = self._total_steps
         if self._plan.max_age and not self._plan.drops_stale_groups:
             last_step = min(last_step, version + self._plan.max_age)
-        return min(self._batch + self._plan.prompts_ahead, (last_step - step + 1) * self._batch) - len(self.groups)
+        trainable = (last_step - step + 1) * self._batch_size
+        return min(self._batch_size + self._plan.prompts_ahead, trainable) - len(self.groups)
 
     def _last_step_of(self, group: Group) -> float:
-        return group.version + (self._plan.max_age or float("inf"))
+        return group.version + (self._plan.max_age or math.inf)

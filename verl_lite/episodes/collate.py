@@ -1,53 +1,75 @@
-"""Turns groups of trajectories into the columns of a `Batch`."""
+"""Turns a step's groups into the `Batch` that the workers train on."""
 
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from verl_lite.batch import Batch, Ragged
-from verl_lite.episodes.trajectory import Group, Score, Trajectory
+from verl_lite.batch.batch import media_column
+from verl_lite.controller.parcel import Parcel
+from verl_lite.episodes.episode import Group, TokenSequence
+
+# A forward pass needs only these columns.
+MODEL_INPUTS = ("prefix", "prompt_ids", "response_ids", "media", "records")
 
 
 def collate(groups: list[Group]) -> Batch:
-    """A row for each trajectory. Three columns say what belongs together, and each has one reader.
+    """A row for each sequence, with all of the rollout's per-token columns. Three columns say what belongs together.
 
-    `group` is for the advantages' baseline, `prefix` for computing a context once, and `position` for mini-batches.
+    `episode`: the row's place in `episodes_of(groups)`. Its rows are adjacent, and share a score and a loss weight.
+    `group`: the row's prompt, which decides the baseline and the mini-batch.
+    `prefix`: rows of a group with the same context, which a micro-batch computes once.
     """
-    rows = [(number, trajectory) for number, group in enumerate(groups) for trajectory in group.trajectories]
-    trajectories, numbers = [one for _, one in rows], np.array([number for number, _ in rows])
+    sequences: list[TokenSequence] = []
+    numbers: list[tuple[int, int, int]] = []
     prefixes: dict[tuple[int, bytes], int] = {}
-    shared = [prefixes.setdefault((number, one.prompt.ids.tobytes()), len(prefixes)) for number, one in rows]
+    episode_number = 0
+    for group_number, group in enumerate(groups):
+        for episode in group.episodes:
+            for sequence in episode.sequences:
+                prefix = prefixes.setdefault((group_number, sequence.context.key()), len(prefixes))
+                sequences.append(sequence)
+                numbers.append((episode_number, group_number, prefix))
+            episode_number += 1
+
+    columns = dict(zip(("episode", "group", "prefix"), np.array(numbers).T.copy(), strict=True))
+    from_rollout = {name: Ragged.from_rows(one.columns[name] for one in sequences) for name in sequences[0].columns}
     return Batch(
         {
-            "group": numbers,
-            "prefix": np.array(shared),
-            "position": numbers,
-            "trajectory": _objects(trajectories),
-            "prompt": _objects([one.prompt for one in trajectories]),
-            "prompt_ids": Ragged.from_rows((one.prompt.ids for one in trajectories), np.int32),
-            "response_ids": Ragged.from_rows((one.tokens for one in trajectories), np.int32),
-            "loss_mask": Ragged.from_rows((one.loss_mask for one in trajectories), bool),
-            "rollout_log_probs": Ragged.from_rows((one.log_probs for one in trajectories), np.float32),
-            "oldest_version": np.array([one.versions[0] for one in trajectories]),
-            "newest_version": np.array([one.versions[-1] for one in trajectories]),
-            "output": _objects([one.text for one in trajectories]),
+            **columns,
+            **from_rollout,
+            "prompt_ids": Ragged.from_rows((one.context.tokens for one in sequences), np.int32),
+            "response_ids": Ragged.from_rows((one.tokens for one in sequences), np.int32),
+            "media": media_column([one.all_media for one in sequences]),
+            "records": _records_column(sequences, columns["prefix"]),
+            "loss_mask": Ragged.from_rows((one.loss_mask for one in sequences), bool),
+            "tokens": np.array([one.sampled_tokens for one in sequences]),
         }
     )
 
 
-def score_columns(groups: list[Group]) -> dict[str, np.ndarray]:
-    scores = [score_of(trajectory) for group in groups for trajectory in group.trajectories]
-    columns = {"score": np.array([one.value for one in scores]), "extras": _objects([one.extras for one in scores])}
-    if baselines := [score_of(group.greedy).value for group in groups if group.greedy for _ in group.trajectories]:
-        columns["greedy_score"] = np.array(baselines)
-    return columns
+def _records_column(sequences: list[TokenSequence], prefixes: np.ndarray) -> np.ndarray:
+    column = np.full(len(sequences), None)
+    first_routes: dict[int, Parcel | None] = {}
+    for row, sequence in enumerate(sequences):
+        if sequence.records:
+            shared = first_routes.setdefault(prefixes[row], sequence.records.routes)
+            column[row] = replace(sequence.records, prompt_routes=shared)
+    return column
 
 
-def score_of(trajectory: Trajectory) -> Score:
-    assert trajectory.score is not None
-    return trajectory.score
+def keep_episodes(batch: Batch, is_kept: np.ndarray) -> Batch:
+    """The rows of the episodes for which `is_kept` is true, which are numbered from 0 again."""
+    batch = batch.take(np.flatnonzero(is_kept[batch["episode"]]))
+    new_numbers = np.cumsum(is_kept) - 1
+    return batch.with_columns(episode=new_numbers[batch["episode"]])
 
 
-def _objects(items: Sequence[Any]) -> np.ndarray:
-    return np.fromiter(items, object, len(items))
+def sum_by_episode(batch: Batch, per_row: np.ndarray) -> np.ndarray:
+    """A number for each episode that has rows in this batch, in their order."""
+    return np.add.reduceat(per_row, np.flatnonzero(np.diff(batch["episode"], prepend=-1)))
+
+
+def for_each_row(batch: Batch, per_episode: np.ndarray) -> np.ndarray:
+    """The reverse of `sum_by_episode`: each row gets its episode's number."""
+    return per_episode[np.unique(batch["episode"], return_inverse=True)[1]]

@@ -2,18 +2,19 @@
 
 import math
 
-from verl_lite.episodes.collate import score_of
-from verl_lite.episodes.trajectory import Group
+from verl_lite.episodes.episode import Group
 from verl_lite.errors import Failure, RewardError
-from verl_lite.preflight.context import RunContext
+from verl_lite.run.context import RunContext
 
 FEWEST_TRIES = 10
 
 
 def varies(group: Group, metric: str) -> bool:
-    scores = [score for score in map(score_of, group.trajectories) if math.isfinite(score.value)]
-    if metric in ("reward", "seq_reward", "seq_final_reward", "score"):
-        return len({score.raw if metric == "score" else score.value for score in scores}) > 1
+    scores = [episode.score for episode in group.episodes if math.isfinite(episode.score.value)]
+    if metric == "score":
+        return len({score.raw for score in scores}) > 1
+    if metric in ("reward", "seq_reward", "seq_final_reward"):
+        return len({score.value for score in scores}) > 1
     if any(metric not in score.extras for score in scores):
         message = f"algorithm.filter_groups.metric={metric}, but the reward returns no such key."
         raise RewardError(Failure("reward", message))
@@ -21,12 +22,14 @@ def varies(group: Group, metric: str) -> bool:
 
 
 def has_tries_left(context: RunContext, seen: int, candidates: int) -> bool:
-    """In this step the filter has `seen` so many groups. Those that were admitted ahead are no tries of its own.
+    """In this step the filter has `seen` so many groups. Groups that were admitted ahead do not count as tries.
 
     With no try left, it raises unless the `candidates`, which have passed or still may, could fill the step.
     """
-    config, plan = context.config, context.plan
-    size, most = config.data.gen_batch_size or plan.prompts, config.algorithm.filter_groups.max_num_gen_batches
+    config = context.config
+    plan = context.plan
+    size = config.data.gen_batch_size or plan.prompts
+    most = config.algorithm.filter_groups.max_num_gen_batches
     tries = most if most > 0 else max(len(context.inputs.train) // size, FEWEST_TRIES)
     if seen < tries * size + plan.rollout.prompts_ahead:
         return True

@@ -2,132 +2,173 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import count, groupby
+from typing import Any
 
 import numpy as np
 
-from verl_lite.config.roles import SamplingConfig
+from verl_lite.batch import Context
+from verl_lite.config.roles import RolloutConfig, SamplingConfig
+from verl_lite.data.prompt_queue import QueuedPrompt
 from verl_lite.data.prompts import Prompt, PromptSet
 from verl_lite.episodes.agent import Agent
-from verl_lite.episodes.loop import Generate, run_episode
-from verl_lite.episodes.requests import Home, Requests
-from verl_lite.episodes.trajectory import Group, Trajectory
+from verl_lite.episodes.episode import Episode, Group, Progress, episodes_of
+from verl_lite.episodes.reward_requests import reward_request
+from verl_lite.episodes.router import Affinity, Answer, RequestRouter
+from verl_lite.episodes.score import require_agents_scores
+from verl_lite.episodes.turns import run_episode
 from verl_lite.errors import RunFailedError
-from verl_lite.preflight.context import RunContext
-from verl_lite.reward.arguments import RewardRequest
 from verl_lite.reward.pool import RewardPool
-from verl_lite.rollout.interface import Completion, Sampling
-from verl_lite.run.prompt_queue import Draw
+from verl_lite.rollout.interface import Generate, Sampling
+from verl_lite.run.context import RunContext
 
 GREEDY = SamplingConfig(do_sample=False)
-Episode = asyncio.Task[Trajectory | None]
+# The result is None for an episode that was left out.
+EpisodeTask = asyncio.Task[Episode | None]
 
 
-def seeds_of(draw: Draw, run_seed: int, count: int) -> list[int]:
-    """An episode's random stream depends on its prompt's draw and its own number, and on no layout or timing."""
-    state = np.random.SeedSequence([run_seed, draw.step, draw.attempt, draw.place]).generate_state(count, np.uint64)
+def seeds_of(queued: QueuedPrompt, run_seed: int, episodes: int) -> list[int]:
+    """An episode's random stream depends on its prompt's place and its own number, and on no layout or timing."""
+    entropy = [run_seed, queued.step, queued.attempt, queued.place]
+    state = np.random.SeedSequence(entropy).generate_state(episodes, np.uint64)
     return (state >> np.uint64(1)).tolist()
 
 
 class EpisodeRunner:
-    """`changed` is set whenever a group has come further. `fail` ends the run at once, from this other thread."""
+    """The main thread calls the public methods, and all others run on the thread named `episodes`.
+
+    `changed` is set whenever a group has come further. `fail` ends the run at once, from that other thread.
+    """
 
     def __init__(
-        self, context: RunContext, requests: Requests, pool: RewardPool, fail: Callable[[RunFailedError], None]
+        self, context: RunContext, router: RequestRouter, pool: RewardPool, fail: Callable[[RunFailedError], None]
     ) -> None:
-        self._context, self._requests, self._pool, self._fail = context, requests, pool, fail
-        self.changed = threading.Event()
+        self._context = context
+        self._config = context.config
+        self._router = router
+        self._pool = pool
+        self._fail = fail
         self._agent = Agent(context.config, context.inputs.agent) if context.inputs.agent else None
+        self._unchecked_groups = 0
         self._error: BaseException | None = None
-        self._loop, self._tasks = asyncio.new_event_loop(), set[asyncio.Task[None]]()
+        self.changed = threading.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="episodes", daemon=True)
         self._thread.start()
+        if self._agent:
+            asyncio.run_coroutine_threadsafe(self._agent.start_serving(), self._loop).result()
 
     def start(self, groups: list[Group], prompts: PromptSet, settings: SamplingConfig, with_greedy: bool) -> None:
         """Returns when each episode has begun, so that their first requests reach the engines in one call."""
-
-        async def start_all() -> None:
-            for progress, same in groupby(groups, lambda group: group.progress):
-                episodes = {group: self._begin(group, prompts[group.draw.row], settings, with_greedy) for group in same}
-                self._tasks.add(task := asyncio.create_task(self._finish(episodes, settings.n)))
-                task.add_done_callback(self._note_end)
-                progress.cancel = partial(self._loop.call_soon_threadsafe, task.cancel)
-            await asyncio.sleep(0)
-
         if groups:
-            with self._requests.lock:
-                asyncio.run_coroutine_threadsafe(start_all(), self._loop).result()
+            with self._router.lock:
+                starting = self._start_groups(groups, prompts, settings, with_greedy)
+                asyncio.run_coroutine_threadsafe(starting, self._loop).result()
 
     def raise_if_failed(self) -> None:
         if self._error:
             raise self._error
 
     def close(self) -> None:
-        async def cancel_all() -> None:
-            for task in (running := asyncio.all_tasks() - {asyncio.current_task()}):
-                task.cancel()
-            await asyncio.gather(*running, return_exceptions=True)
-            self._loop.stop()
-
-        asyncio.run_coroutine_threadsafe(cancel_all(), self._loop)
+        asyncio.run_coroutine_threadsafe(self._cancel_all(), self._loop)
         self._thread.join()
         self._loop.close()
         if self._agent:
             self._agent.close()
 
-    def _begin(self, group: Group, prompt: Prompt, settings: SamplingConfig, with_greedy: bool) -> list[Episode]:
+    async def _cancel_all(self) -> None:
+        try:
+            await _cancel(self._tasks)
+            if self._agent:
+                await self._agent.stop_serving()
+            await _cancel(asyncio.all_tasks() - {asyncio.current_task()})
+        finally:
+            self._loop.stop()
+
+    async def _start_groups(
+        self, groups: list[Group], prompts: PromptSet, settings: SamplingConfig, with_greedy: bool
+    ) -> None:
         sampling = self._sampling(settings)
-        episodes = [(sampling, seed) for seed in seeds_of(group.draw, self._context.config.trainer.seed, settings.n)]
-        episodes += [(self._sampling(GREEDY), 0)] if with_greedy else []
-        return [asyncio.create_task(self._run(prompt, sampling, seed)) for sampling, seed in episodes]
+        for progress, rewarded_together in groupby(groups, lambda group: group.progress):
+            tasks: dict[Group, list[EpisodeTask]] = {}
+            for group in rewarded_together:
+                prompt = prompts[group.queued.row]
+                seeds = seeds_of(group.queued, self._config.trainer.seed, settings.n)
+                tasks[group] = [asyncio.create_task(self._episode(prompt, sampling, seed)) for seed in seeds]
+                if with_greedy:
+                    tasks[group].append(asyncio.create_task(self._episode(prompt, self._sampling(GREEDY), 0)))
+            finishing = asyncio.create_task(self._finish(tasks, progress, settings.n))
+            finishing.add_done_callback(self._note_end)
+            self._tasks.add(finishing)
+            progress.cancel = partial(self._loop.call_soon_threadsafe, finishing.cancel)
+        await asyncio.sleep(0)  # Each new task runs up to its first request.
 
-    async def _run(self, prompt: Prompt, sampling: Sampling, seed: int) -> Trajectory | None:
+    def _episode(self, prompt: Prompt, sampling: Sampling, seed: int) -> Coroutine[Any, Any, Episode | None]:
         if self._agent:
-            return await self._agent.run(prompt, partial(self._turns, sampling, seed))
-        generate = self._requests.generate
-        return await run_episode(prompt, lambda tokens, _: generate(tokens, sampling, seed), sampling.max_tokens)
+            return self._agent.run(prompt, partial(self._generate_turns, sampling, seed))
 
-    def _turns(self, sampling: Sampling, seed: int) -> Generate:
-        """Each turn of an episode has a random stream of its own, and goes to the engine that drew the one before."""
-        home, numbers = Home(), count()
-        longest = self._context.config.actor_rollout_ref.rollout.multi_turn.max_turn_length or sampling.max_tokens
+        def generate(context: Context, room: int, stop: tuple[str, ...] = ()) -> Answer:
+            return self._router.generate(context, sampling, seed)
 
-        async def generate(tokens: np.ndarray, room: int) -> tuple[Completion, str]:
-            own_seed = int(np.random.default_rng([seed, next(numbers)]).integers(2**63))
-            self._loop.call_soon(self.changed.set)  # The trainer may be resting, with no request to work on.
-            return await self._requests.generate(
-                tokens, replace(sampling, max_tokens=min(room, longest)), own_seed, home
-            )
+        return run_episode(prompt, generate, sampling.max_tokens)
+
+    def _generate_turns(self, sampling: Sampling, seed: int) -> Generate:
+        """Each turn of an episode has a random stream of its own, and goes to the engine of the turn before."""
+        affinity = Affinity()
+        turn_numbers = count()
+        longest = self._config.actor_rollout_ref.rollout.multi_turn.max_turn_length or sampling.max_tokens
+
+        def generate(context: Context, room: int, stop: tuple[str, ...] = ()) -> Answer:
+            turn_seed = int(np.random.default_rng([seed, next(turn_numbers)]).integers(2**63))
+            turn_sampling = replace(sampling, max_tokens=min(room, longest), stop_strings=sampling.stop_strings + stop)
+            self._loop.call_soon(self.changed.set)  # The main thread may be resting, with no request to work on.
+            return self._router.generate(context, turn_sampling, turn_seed, affinity)
 
         return generate
 
-    async def _finish(self, episodes: dict[Group, list[Episode]], samples: int) -> None:
-        await asyncio.gather(*(episode for some in episodes.values() for episode in some))
-        for group, some in episodes.items():
-            results = [episode.result() for episode in some]
-            if None not in results[samples:]:  # Without its baseline, ReMax cannot use the group.
-                group.trajectories = [trajectory for trajectory in results[:samples] if trajectory]
-                group.greedy = results[samples] if results[samples:] else None
-            group.skipped = samples - len(group.trajectories)
-        progress = next(iter(episodes)).progress
+    async def _finish(self, tasks: dict[Group, list[EpisodeTask]], progress: Progress, samples: int) -> None:
+        """A group's first `samples` tasks are its episodes, and one more is its greedy baseline."""
+        await asyncio.gather(*(task for of_group in tasks.values() for task in of_group))
+        self._check_tools(len(tasks))
+        for group, of_group in tasks.items():
+            results = [task.result() for task in of_group]
+            baselines = results[samples:]
+            if None not in baselines:  # Without its baseline, ReMax cannot use the group.
+                group.episodes = [episode for episode in results[:samples] if episode]
+                group.greedy = baselines[0] if baselines else None
+            group.skipped = samples - len(group.episodes)
         progress.generated = True
         self.changed.set()
-        sampled = [trajectory for group in episodes for trajectory in group.trajectories]
-        await asyncio.gather(self._reward(sampled), self._reward([group.greedy for group in episodes if group.greedy]))
+
+        greedy = [group.greedy for group in tasks if group.greedy]
+        await asyncio.gather(self._run_reward_function(episodes_of(tasks)), self._run_reward_function(greedy))
         progress.rewarded = True
 
-    async def _reward(self, trajectories: list[Trajectory]) -> None:
-        if not self._context.config.reward.custom_reward_function.path:
-            trajectories = [one for one in trajectories if not one.interaction or one.interaction.reward is None]
-        if self._context.inputs.runs_reward_function:
-            scored = self._pool.submit(list(map(_reward_request, trajectories)))
-            self.changed.set()  # The function may run on the trainer's thread.
-            results = await asyncio.wrap_future(scored)
-            for trajectory, result in zip(trajectories, results, strict=True):
-                trajectory.reward = result
+    def _check_tools(self, finished_groups: int) -> None:
+        """Groups that run ahead end one by one. One prompt proves little, so a step's worth is judged together."""
+        plan = self._context.plan
+        self._unchecked_groups += finished_groups
+        if self._agent and (self._unchecked_groups >= plan.prompts or not plan.rollout.prompts_ahead):
+            self._unchecked_groups = 0
+            self._agent.health.check()
+
+    async def _run_reward_function(self, episodes: list[Episode]) -> None:
+        inputs = self._context.inputs
+        if not self._config.reward.custom_reward_function.path:
+            # An environment's or an agent's score replaces the built-in scorers, but not the user's own function.
+            episodes = [one for one in episodes if not (one.interaction and one.interaction.has_a_score)]
+        if not inputs.runs_reward_function:
+            require_agents_scores(episodes, self._config)
+            return
+        scoring = self._pool.submit([reward_request(episode, inputs.replies) for episode in episodes])
+        self.changed.set()  # The function may run on the main thread.
+        results = await asyncio.wrap_future(scoring)
+        for episode, result in zip(episodes, results, strict=True):
+            episode.reward = result
 
     def _note_end(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
@@ -139,17 +180,22 @@ class EpisodeRunner:
         self.changed.set()
 
     def _sampling(self, settings: SamplingConfig) -> Sampling:
-        length, stops = self._context.config.data.max_response_length, self._context.inputs.stop_tokens
-        temperature = 0.0 if settings.greedy else settings.temperature
-        return Sampling(length, stops, temperature, max(settings.top_k, 0), settings.top_p)
+        is_for_training = isinstance(settings, RolloutConfig)
+        return Sampling(
+            max_tokens=self._config.data.max_response_length,
+            stop_tokens=self._context.inputs.stop_tokens,
+            temperature=0.0 if settings.greedy else settings.temperature,
+            top_k=max(settings.top_k, 0),
+            top_p=settings.top_p,
+            min_p=settings.min_p,
+            kept_width=self._config.kept_width if is_for_training else 0,
+            wants_routes=is_for_training,
+            stop_strings=tuple(self._config.actor_rollout_ref.rollout.stop or ()),
+        )
 
 
-def _reward_request(trajectory: Trajectory) -> RewardRequest:
-    prompt = trajectory.prompt
-    extra_info = {"truncated": trajectory.finish_reason != "stop"} | prompt.extra_info
-    if record := trajectory.interaction:
-        extra_info |= record.tool_fields | {"tool_rewards": record.tool_rewards, "num_turns": record.num_turns}
-    return RewardRequest(
-        prompt.data_source, trajectory.text, prompt.ground_truth, extra_info, prompt.origin, trajectory.messages,
-        len(prompt.messages), prompt.is_plain_text and not record, trajectory.tokens, prompt.columns,
-    )  # fmt: skip
+async def _cancel(tasks: Iterable[Any]) -> None:
+    running = list(tasks)
+    for task in running:
+        task.cancel()
+    await asyncio.gather(*running, return_exceptions=True)

@@ -9,23 +9,23 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from verl_lite.batch import Batch
 from verl_lite.config.loading import config_to_yaml
 from verl_lite.config.schema import Config
 from verl_lite.config.secrets import has_literal_secret
+from verl_lite.episodes.episode import Group
 from verl_lite.errors import CheckpointError, ConfigError
 from verl_lite.evaluation.sampling import sample_targets
 from verl_lite.evaluation.targets import Target, short_names
 from verl_lite.preflight import run_preflight
-from verl_lite.preflight.context import RunContext
-from verl_lite.redaction import one_line, redact_values
 from verl_lite.reward.results import plain
+from verl_lite.run.context import RunContext
 from verl_lite.run.files import as_lines
 from verl_lite.run.run_folder import RunFolder
-from verl_lite.streams import write_line
 from verl_lite.tracking.statistics import mean_of, paired_difference, summarize
 from verl_lite.trainer.identity import checkpoint_contents
 from verl_lite.trainer.validation import AnswersBySource, answers_in
+from verl_lite.utils.redaction import one_line, redact_values
+from verl_lite.utils.streams import write_line
 
 SUMMARY, COMPARISON, RESPONSES = "summary.json", "comparison.json", "responses.jsonl"
 
@@ -61,9 +61,11 @@ class Evaluation:
             "\n".join([*self._table(comparison), f"\nThe responses and {SUMMARY} are in {folder.path}."]), sys.stdout
         )
 
-    def _record(self, context: RunContext, folder: RunFolder, target: Target, batch: Batch) -> None:
-        config, name = context.config, self._name_of[target.path]
-        answers, n = self._answers.setdefault(name, answers_in(batch)), config.actor_rollout_ref.rollout.val_kwargs.n
+    def _record(self, context: RunContext, folder: RunFolder, target: Target, groups: list[Group]) -> None:
+        config = context.config
+        name = self._name_of[target.path]
+        answers = self._answers.setdefault(name, answers_in(groups))
+        n = config.actor_rollout_ref.rollout.val_kwargs.n
         self._summaries[name] = {
             source: summarize(list(prompts.values()), n, config.trainer.pass_threshold)
             for source, prompts in answers.items()
@@ -71,7 +73,7 @@ class Evaluation:
         place = name if len(self._name_of) > 1 else ""
         (folder.path / place).mkdir(exist_ok=True)
         folder.write(
-            os.path.join(place, RESPONSES), as_lines(map(redact_values, _lines(batch, context.inputs.tokenizer)))
+            os.path.join(place, RESPONSES), as_lines(map(redact_values, _lines(groups, context.inputs.tokenizer)))
         )
         _write_json(folder, os.path.join(place, SUMMARY), self._summaries[name])
 
@@ -126,21 +128,27 @@ def _check_identities(context: RunContext, targets: list[Target]) -> None:
                 )
 
 
-def _lines(batch: Batch, tokenizer: Any) -> Iterator[dict[str, Any]]:
-    for trajectory, group, score, extras in zip(
-        *(batch[name] for name in ("trajectory", "group", "score", "extras")), strict=True
-    ):
-        prompt = trajectory.prompt
-        line = {"uid": int(group), "row": prompt.origin, "data_source": prompt.data_source}
-        line |= {"input": tokenizer.decode(prompt.ids.tolist(), skip_special_tokens=True), "output": trajectory.text}
-        line |= {
-            "ground_truth": plain(prompt.ground_truth),
-            "score": float(score),
-            "finish_reason": trajectory.finish_reason,
-        }
-        line |= {"messages": plain(trajectory.messages), "prompt_ids": prompt.ids.tolist()}
-        line |= {"response_ids": trajectory.tokens.tolist(), "response_mask": trajectory.loss_mask.astype(int).tolist()}
-        yield line | {name: value for name, value in extras.items() if name not in line}
+def _lines(groups: list[Group], tokenizer: Any) -> Iterator[dict[str, Any]]:
+    """A line for each sequence."""
+    for number, group in enumerate(groups):
+        for episode in group.episodes:
+            prompt = episode.prompt
+            for sequence in episode.sequences:
+                line = {
+                    "uid": number,
+                    "row": prompt.origin,
+                    "data_source": prompt.data_source,
+                    "input": tokenizer.decode(prompt.ids.tolist(), skip_special_tokens=True),
+                    "output": episode.text,
+                    "ground_truth": plain(prompt.ground_truth),
+                    "score": episode.score.value,
+                    "finish_reason": episode.finish_reason,
+                    "messages": plain(episode.messages),
+                    "prompt_ids": sequence.context.tokens.tolist(),
+                    "response_ids": sequence.tokens.tolist(),
+                    "response_mask": sequence.loss_mask.astype(int).tolist(),
+                }
+                yield line | {name: value for name, value in episode.score.extras.items() if name not in line}
 
 
 def _write_json(folder: RunFolder, name: str, content: dict[str, Any]) -> None:

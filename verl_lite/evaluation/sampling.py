@@ -4,15 +4,14 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from verl_lite.batch import Batch
 from verl_lite.controller.watchdog.driver import DriverWatch
 from verl_lite.episodes.collector import Collector
-from verl_lite.episodes.requests import Requests
+from verl_lite.episodes.episode import Group
 from verl_lite.errors import RunFailedError
 from verl_lite.evaluation.targets import Target
-from verl_lite.preflight.context import RunContext
 from verl_lite.reward.pool import RewardPool
 from verl_lite.run import names
+from verl_lite.run.context import RunContext
 from verl_lite.run.run_folder import RunFolder
 from verl_lite.run.state import TrainState
 from verl_lite.run.stopping import StopRequest
@@ -21,30 +20,26 @@ from verl_lite.trainer.restarts import Restarts
 
 
 def sample_targets(
-    context: RunContext, targets: Sequence[Target], folder: RunFolder, on_result: Callable[[Target, Batch], None]
+    context: RunContext, targets: Sequence[Target], folder: RunFolder, on_result: Callable[[Target, list[Group]], None]
 ) -> None:
-    config, watch = context.config, DriverWatch(context.config.watchdog)
+    config = context.config
+    watch = DriverWatch(config.watchdog)
     try:
         with watch.watching(folder.path / names.FAILURE), ExitStack() as cleanup:
             with watch.slow():
                 pool = cleanup.enter_context(closing(RewardPool(config.reward, config.env_vars)))
-                deployment, requests = (
-                    Deployment(context, folder, Restarts(0, StopRequest()), cleanup),
-                    Requests(context.plan.rollout.engines),
-                )
+                deployment = Deployment(context, folder, Restarts(0, StopRequest()), cleanup)
                 deployment.load_models()
-                generation, prompts = (
-                    deployment.start_generation(requests, 0, watch),
-                    TrainState.start(config, context.inputs.train).prompts,
-                )
-                collector = Collector(context, prompts, deployment.models, requests, generation, pool)
+                rollout = deployment.start_rollout(0, watch)
+                prompts = TrainState.start(config, context.inputs.train).prompts
+                collector = Collector(context, prompts, deployment.models, rollout, pool)
                 cleanup.callback(collector.close)
             for version, target in enumerate(targets, 1):
                 if target.manifest:
                     deployment.models.actor.load(Path(target.path, "actor"))
-                batch = collector.validate(version)
+                groups = collector.validate(version)
                 with watch.slow():
-                    on_result(target, batch)
+                    on_result(target, groups)
     except RunFailedError as error:
         folder.write_failure(error.failure)
         raise

@@ -15,10 +15,10 @@ from verl_lite.config.roles import ACTOR
 from verl_lite.config.schema import Config
 from verl_lite.config.verl_keys import MODEL
 from verl_lite.errors import CheckpointError, ConfigError
-from verl_lite.redaction import MASK
 from verl_lite.run import names
 from verl_lite.run.files import checkpoints_in
 from verl_lite.run.manifest import Manifest, newest_whole
+from verl_lite.utils.redaction import MASK
 
 log = logging.getLogger("verl_lite")
 # The layout changes no result, so this machine's takes the place of the run's.
@@ -30,6 +30,7 @@ RESET = (
         f"{ROLLOUT}.log_prob_max_token_len_per_gpu",
         f"{REWARD_MODEL}.micro_batch_size",
         f"{REWARD_MODEL}.fsdp.fsdp_size",
+        f"{REWARD_MODEL}.expert_parallel_size",
     ),
     *(ACTOR, REF, "critic", "algorithm", "distillation", "global_profiler", "data.sampler", "data.gen_batch_size"),
 )
@@ -57,7 +58,7 @@ def find_targets(given: Sequence[str], all_checkpoints: bool) -> list[Target]:
         elif newest := newest_whole(path):
             targets.append(Target(str(newest[0]), newest[1]))
         elif (path / names.CONFIG).exists() and not (path / "config.json").exists():
-            raise CheckpointError(f"There is no checkpoint in {path}. A run saves them when trainer.save_freq is set.")
+            raise CheckpointError(f"There is no checkpoint in {path}. A run saves one at its last step.")
         else:
             targets.append(Target(str(path) if path.exists() else name))
     return list({target.path: target for target in targets}.values())
@@ -94,8 +95,16 @@ def configs_for(
                     "path": json.loads(adapter.read_text())["base_model_name_or_path"],
                     "lora_adapter_path": target.path,
                 }
-        configs.append(shared.with_values({MODEL: model}))
+        configs.append(shared.with_values({MODEL: model} | _tower_settings(target)))
     return configs
+
+
+def _tower_settings(target: Target) -> dict[str, bool]:
+    """A checkpoint holds its vision tower only if it has trained that."""
+    saved = target.manifest.state.get("config", {}) if target.manifest else {}
+    if saved.get("data", {}).get("use_images") and not saved["actor_rollout_ref"]["actor"]["freeze_vision_tower"]:
+        return {"data.use_images": True, f"{ACTOR}.freeze_vision_tower": False}
+    return {f"{ACTOR}.freeze_vision_tower": bool(target.manifest)}
 
 
 def _load_saved(target: Target, overrides: Sequence[str], preset: tuple[str, str | None] | None) -> Config:

@@ -1,120 +1,161 @@
-"""Checks what a run reads: models, prompts, the reward and optional packages. It needs no particular hardware."""
+"""Loads and checks what a run reads: its prompts, its models' configs and its reward. It needs no GPU."""
 
-import pickle
 from contextlib import closing
-from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from itertools import chain
 from typing import Any
 
+from verl_lite.config.multi_turn import VERIFIERS_PREFIX
 from verl_lite.config.schema import Config
+from verl_lite.data.curriculum import Curriculum
+from verl_lite.data.picture_sources import PicturesAreOff
+from verl_lite.data.processor import processor_of
 from verl_lite.data.prompts import PromptSet, load_prompts
+from verl_lite.data.sources import read_rows
 from verl_lite.data.tokenize import PromptEncoder
 from verl_lite.data.tokenizer import load_tokenizer
-from verl_lite.data_hooks.curriculum import Curriculum
-from verl_lite.data_hooks.sources import read_rows
-from verl_lite.engine.loading import silence_transformers
-from verl_lite.errors import ConfigError, DataError
+from verl_lite.errors import ConfigError, DataError, ModelError
+from verl_lite.models.loading import silence_transformers
 from verl_lite.preflight.agent import check_rows, inspect_agent, read_catalog
-from verl_lite.preflight.models import ModelFacts, check_models, inspect_model, stop_tokens
-from verl_lite.preflight.prompts import check_ground_truths, check_prompt_text
-from verl_lite.preflight.reward_model import RewardModelFacts, inspect_reward_model
+from verl_lite.preflight.models import check_models, expert_problem, inspect_model, stop_tokens
+from verl_lite.preflight.outside_agent import check_columns, inspect_outside_agent, rows_of_verifiers
+from verl_lite.preflight.pictures import check_processors
+from verl_lite.preflight.prompts import check_for_lost_pictures, check_ground_truths, check_prompt_text
+from verl_lite.preflight.reward_model import inspect_reward_model
 from verl_lite.preflight.teachers import check_routing, inspect_reference, inspect_teachers
 from verl_lite.reward.function import Function
 from verl_lite.reward.pool import RewardPool, has_scorer
+from verl_lite.reward.reasoning import Replies
+from verl_lite.run.context import Inputs
 from verl_lite.tools.setup import AgentSetup
 from verl_lite.tracking.loggers import check_loggers
 
 
-@dataclass(frozen=True)
-class Inputs:
-    tokenizer: Any
-    stop_tokens: tuple[int, ...]
-    train: PromptSet
-    val: PromptSet
-    actor: ModelFacts
-    critic: ModelFacts | None
-    reward_model: RewardModelFacts | None
-    runs_reward_function: bool
-    scorer: str
-    agent: AgentSetup | None
-    reference: ModelFacts | None
-    teachers: dict[str, ModelFacts]
-    reward_functions: tuple[Function, ...]
+def load_inputs(config: Config, reward_functions: tuple[Function, ...] = ()) -> Inputs:
+    """Only the rows tell whether the run has pictures. The first one starts the loading again, with the towers."""
+    try:
+        return _load_inputs(config, reward_functions)
+    except PicturesAreOff:
+        pass
+    return _load_inputs(config.with_values({"data.use_images": True}), reward_functions)
 
 
-def check_inputs(config: Config, reward_functions: tuple[Function, ...] = ()) -> Inputs:
-    model, data = config.actor_rollout_ref.model, config.data
+def _load_inputs(config: Config, reward_functions: tuple[Function, ...]) -> Inputs:
+    model = config.actor_rollout_ref.model
+    rollout = config.actor_rollout_ref.rollout
+    data = config.data
     silence_transformers()
     check_loggers(config)
     _check_extensions(config)
-    actor = inspect_model(model, "actor_rollout_ref.model.path")
-    critic = inspect_model(config.critic.model, "critic.model.path") if config.uses_critic else None
+
+    actor = inspect_model(model, "actor_rollout_ref.model.path", config.towers)
+    critic = inspect_model(config.critic.model, "critic.model.path", config.towers) if config.uses_critic else None
     tokenizer = load_tokenizer(model.tokenizer_path or model.path, model.trust_remote_code, model.custom_chat_template)
-    reference, teachers = inspect_reference(config, tokenizer), inspect_teachers(config, tokenizer)
-    frozen = [("ref", reference or actor), *(("teacher", teacher) for teacher in teachers.values())]
+    processor = processor_of(config)
+    if processor and not model.custom_chat_template:  # The tokenizer's own template may know only text.
+        tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    reference = inspect_reference(config, tokenizer)
+    teachers = inspect_teachers(config, tokenizer)
+    frozen = [("ref", reference or actor)]
+    frozen += [("teacher", teacher) for teacher in teachers.values()]
     check_models(config, actor, critic, tokenizer, frozen)
+    if processor:
+        check_processors(config, processor, tokenizer, [critic, reference, *teachers.values()])
     reward_model = inspect_reward_model(config) if config.reward.reward_model.enable else None
+    problem = reward_model and expert_problem(config, "reward_model", reward_model.model)
+    if problem:
+        raise ModelError(problem)
 
-    rollout, stops = config.actor_rollout_ref.rollout, stop_tokens(actor, tokenizer)
-    agent = inspect_agent(config, read_catalog(config), tokenizer, stops) if rollout.multi_turn.is_on else None
-    stops = () if rollout.ignore_eos else tuple(sorted(agent.template.end_tokens)) if agent else stops
+    stops = stop_tokens(actor, tokenizer)
+    agent = None
+    if rollout.multi_turn.is_on:
+        inspect = inspect_outside_agent if rollout.multi_turn.agent.is_on else inspect_agent
+        agent = inspect(config, read_catalog(config), tokenizer, stops)
+        stops = tuple(sorted(agent.template.end_tokens))
+    if rollout.ignore_eos:
+        stops = ()
 
-    encoder = agent.template if agent else PromptEncoder(tokenizer, data)
-    train = _load(config, "train", data.train_files, data.train_max_samples, encoder, tokenizer)
-    val = _load(config, "val", data.val_files, data.val_max_samples, encoder, tokenizer)
+    encoder = agent.template if agent else PromptEncoder(tokenizer, data, processor)
+    train = _load_split(config, "train", data.train_files, data.train_max_samples, encoder, tokenizer)
+    val = _load_split(config, "val", data.val_files, data.val_max_samples, encoder, tokenizer)
     if not config.only_evaluates:
-        _check_one_batch(config, len(train))
-        check_routing(config.distillation, train)
-        if data.sampler.class_path:
-            Curriculum(data, train, config.data_seed)
-    for prompts in (train, val):
-        check_prompt_text(data, tokenizer, prompts)
-    scorers = [reward_model.description] if reward_model else []
+        _check_training_prompts(config, train)
+    check_prompt_text(data, tokenizer, train)
+    check_prompt_text(data, tokenizer, val)
+    if hasattr(actor.whole_config, "vision_config") and not processor:
+        check_for_lost_pictures(data, train or val)
     if agent:
         check_rows(agent, chain(train, val))
-        scorers += ["the environment's rewards"] if agent.catalog.environments else []
-    function = _check_reward_function(
-        config, reward_functions, *(_scored_by_function(config, agent, one) for one in (train, val))
-    )
-    scorer = " + ".join(filter(None, [*scorers, function]))
+        check_columns(agent, train, val)
+
+    scored_train = _scored_by_function(config, agent, train)
+    scored_val = _scored_by_function(config, agent, val)
+    function = _check_reward_function(config, reward_functions, scored_train, scored_val)
+    scorers = []
+    if reward_model:
+        scorers.append(reward_model.description)
+    if agent and agent.catalog.environments:
+        scorers.append("the environment's rewards")
+    if rollout.multi_turn.agent.is_on:
+        scorers.append("the agent's own score")
+    if function:
+        scorers.append(function)
+
     return Inputs(
-        tokenizer, stops, train, val, actor, critic, reward_model, bool(function), scorer, agent, reference, teachers,
-        reward_functions,
-    )  # fmt: skip
+        tokenizer=tokenizer,
+        stop_tokens=stops,
+        train=train,
+        val=val,
+        actor=actor,
+        critic=critic,
+        reward_model=reward_model,
+        runs_reward_function=bool(function),
+        scorer=" + ".join(scorers),
+        agent=agent,
+        reference=reference,
+        teachers=teachers,
+        reward_functions=reward_functions,
+        has_pictures=bool(processor),
+        replies=None if config.reward.custom_reward_function.path else Replies(tokenizer),
+    )
 
 
-def _load(
-    config: Config, split: str, sources: list[str] | None, most: int, encoder: PromptEncoder, tokenizer: Any
+def _load_split(
+    config: Config, split: str, sources: list[str] | None, max_samples: int, encoder: PromptEncoder, tokenizer: Any
 ) -> PromptSet:
     if not sources:
-        return PromptSet([])
-    return load_prompts(read_rows(sources, split, config.data, tokenizer), config.data, encoder, most, config.data_seed)
+        return PromptSet()
+    records = read_rows(sources, split, config.data, tokenizer, {VERIFIERS_PREFIX: partial(rows_of_verifiers, config)})
+    return load_prompts(records, config.data, encoder, max_samples, config.data_seed)
 
 
 def _scored_by_function(config: Config, agent: AgentSetup | None, prompts: PromptSet) -> PromptSet:
     """An environment takes the place of the built-in scorers, but not of the user's own function."""
-    if not (agent and agent.catalog.environments) or config.reward.custom_reward_function.path:
+    if not agent or config.reward.custom_reward_function.path:
         return prompts
-    return PromptSet([pickle.dumps(prompt) for prompt in prompts if not agent.environment_of(prompt)])
+    if agent.settings.agent.verifiers:
+        return PromptSet()
+    if not agent.catalog.environments:
+        return prompts
+    return prompts.select(index for index, prompt in enumerate(prompts) if not agent.environment_of(prompt))
 
 
 def _check_reward_function(
     config: Config, functions: tuple[Function, ...], train: PromptSet, val: PromptSet
 ) -> str | None:
-    """Returns its description, or None where it does not run."""
+    """Returns the reward function's description, or None where it does not run."""
     sources = train.data_sources | val.data_sources
     # A rule that does not count still gives its metrics, where there is one.
-    counts = config.reward.counts_rule_reward and not config.distillation.is_alone
-    if not sources or not (counts or has_scorer(config.reward, sources)):
+    counts = config.reward.adds_function_score and not config.distillation.is_alone
+    is_needed = counts and not config.actor_rollout_ref.rollout.multi_turn.agent.is_on  # An agent may score by itself.
+    if not sources or not (is_needed or has_scorer(config.reward, sources)):
         return None
     with closing(RewardPool(config.reward, config.env_vars, functions)) as pool:
-        description = pool.check(
-            sources, {str(name) for one in chain(train, val) for name in (*one.columns, *one.extra_info)}
-        )
-    for files_key, prompts in (("data.train_files", train), ("data.val_files", val)):
-        check_ground_truths(config, prompts, files_key, pool.takes_ground_truth)
-    return description + ("" if counts else ", for metrics only")
+        description = pool.check(sources, train.column_names | val.column_names)
+    check_ground_truths(config, train, "data.train_files", pool.takes_ground_truth)
+    check_ground_truths(config, val, "data.val_files", pool.takes_ground_truth)
+    return description if counts else f"{description}, for metrics only"
 
 
 def _check_extensions(config: Config) -> None:
@@ -123,7 +164,11 @@ def _check_extensions(config: Config) -> None:
         raise ConfigError('LoRA needs peft. Run pip install ".[lora]" in the verl_lite checkout.')
 
 
-def _check_one_batch(config: Config, rows: int) -> None:
+def _check_training_prompts(config: Config, train: PromptSet) -> None:
     key = "gen_batch_size" if config.data.gen_batch_size else "train_batch_size"
-    if rows < (size := getattr(config.data, key)):
-        raise DataError(f"There are {rows} usable training rows, fewer than one batch: data.{key}={size}.")
+    batch_size = getattr(config.data, key)
+    if len(train) < batch_size:
+        raise DataError(f"There are {len(train)} usable training rows, fewer than one batch: data.{key}={batch_size}.")
+    check_routing(config.distillation, train)
+    if config.data.sampler.class_path:
+        Curriculum(config.data, train, config.data_seed)  # Building the user's sampler shows its mistakes now.

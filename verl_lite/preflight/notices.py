@@ -10,7 +10,11 @@ from verl_lite.config.schema import Config
 def likely_mistakes(config: Config) -> Iterator[str]:
     sampling = config.actor_rollout_ref.rollout.val_kwargs
     if config.data.val_files and sampling.greedy and (sampling.n > 1 or sampling.do_sample):
-        keys = ["do_sample=true"] * (not sampling.do_sample) + ["temperature=1.0"] * (not sampling.temperature)
+        keys = []
+        if not sampling.do_sample:
+            keys.append("do_sample=true")
+        if not sampling.temperature:
+            keys.append("temperature=1.0")
         equal = f", so a prompt's {sampling.n} answers will be equal" if sampling.n > 1 else ""
         remedy = " ".join(f"{ROLLOUT}.val_kwargs.{key}" for key in keys)
         yield f"Validation decodes greedily{equal}. To sample, set {remedy}."
@@ -20,8 +24,10 @@ def likely_mistakes(config: Config) -> Iterator[str]:
         yield "actor_rollout_ref.ref.model.path is not used unless a KL term is on, such as actor.use_kl_loss."
     if any(one.model_path for one in config.distillation.teacher_models.values()) and not config.distillation.enabled:
         yield "distillation.teacher_models is not used unless distillation.enabled=true."
-    mode, correction = config.trainer.v1, config.algorithm.rollout_correction
-    if (bound := mode.sampler.max_off_policy_threshold) and mode.batches_ahead > bound - 1:
+    mode = config.trainer.v1
+    correction = config.algorithm.rollout_correction
+    bound = mode.sampler.max_off_policy_threshold
+    if bound and mode.batches_ahead > bound - 1:
         yield (
             f"Generation runs {bound - 1} batches ahead, not {mode.batches_ahead:g}, because more would be too stale. "
             "To allow them, raise trainer.v1.sampler.max_off_policy_threshold."
@@ -32,7 +38,8 @@ def likely_mistakes(config: Config) -> Iterator[str]:
 
 def describe_reference(config: Config) -> str | None:
     model = config.actor_rollout_ref.model
-    if config.uses_reference and (own := config.actor_rollout_ref.own_reference):
+    own = config.actor_rollout_ref.own_reference
+    if config.uses_reference and own:
         return own.path
     if not (config.uses_reference and model.lora_adapter_path):
         return None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from verl_lite.config.schema import Config
 from verl_lite.data.files import find_files
-from verl_lite.data_hooks.sources import local_patterns
+from verl_lite.data.sources import local_patterns
 from verl_lite.errors import ClusterError, ConfigError
 from verl_lite.run.files import dumps_in
 from verl_lite.run.ledger import Ledger
@@ -18,7 +18,8 @@ from verl_lite.tracking.statistics import pass_sizes
 
 def check_folders(config: Config) -> None:
     for name in ("default_local_dir", *DUMP_KEYS):
-        if folder := getattr(config.trainer, name):
+        folder = getattr(config.trainer, name)
+        if folder:
             existing = next(place for place in (Path(folder), *Path(folder).parents) if os.path.exists(place))
             try:
                 with tempfile.TemporaryFile(dir=existing, buffering=0) as probe:
@@ -33,13 +34,18 @@ def check_dump_folders(config: Config) -> None:
     trainer = config.trainer
     validates = bool(config.data.val_files) and (trainer.val_only or trainer.val_before_train or trainer.test_freq > 0)
     used = dict(zip(DUMP_KEYS, (not trainer.val_only, validates), strict=True))
-    folders = {key: Path(folder) for key in DUMP_KEYS if used[key] and (folder := getattr(trainer, key))}
+    folders = {}
+    for key in DUMP_KEYS:
+        named = getattr(trainer, key)
+        if used[key] and named:
+            folders[key] = Path(named)
     if len({folder.resolve() for folder in folders.values()}) < len(folders) and trainer.test_freq > 0:
         raise ConfigError(
             f"trainer.rollout_data_dir and trainer.validation_data_dir are one folder, {trainer.rollout_data_dir}, "
             "and both would write <step>.jsonl there. Give each its own."
         )
-    ledger, patterns = Ledger(Path(trainer.default_local_dir)), local_patterns(config.data)
+    ledger = Ledger(Path(trainer.default_local_dir))
+    patterns = local_patterns(config.data)
     inputs = {path.resolve() for pattern in patterns for path in find_files(pattern)}
     for key, folder in folders.items():
         for path in reversed(dumps_in(folder).values()):
@@ -53,10 +59,13 @@ def check_dump_folders(config: Config) -> None:
 
 def check_best_metric(config: Config, sources: set[str]) -> None:
     """Only the reward function knows which values it returns, so that part of the name waits for a validation."""
-    wanted, n = config.trainer.best_checkpoint_metric, config.actor_rollout_ref.rollout.val_kwargs.n
+    wanted = config.trainer.best_checkpoint_metric
+    n = config.actor_rollout_ref.rollout.val_kwargs.n
     if not wanted:
         return
-    endings = [f"mean@{n}", *[f"best@{n}"] * (n > 1)]
+    endings = [f"mean@{n}"]
+    if n > 1:
+        endings.append(f"best@{n}")
     forms = [
         rf"(val-core/{source}/(acc|reward)|val-aux/{source}/(?!acc/).+)/({'|'.join(endings)})"
         for source in map(re.escape, sources)

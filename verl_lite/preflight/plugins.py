@@ -29,7 +29,8 @@ def settle_plugins(config: Config) -> Config:
     values: dict[str, Any] = {}
     needs = set[str]()
     for key, table, kwargs_key in KINDS:
-        if (name := value_of(config, key)) not in table:
+        name = value_of(config, key)
+        if name not in table:
             raise ConfigError(f"{key}={name} is not registered. Known: {', '.join(sorted(table))}.")
         values[kwargs_key] = _checked(table[name], name, value_of(config, kwargs_key), kwargs_key)
         on_driver = registry.TOKEN_INPUTS if table is registry.estimators else ("ref_log_probs",)
@@ -39,13 +40,14 @@ def settle_plugins(config: Config) -> Config:
 
 def _import_library(config: Config) -> None:
     import_module("verl_lite.algorithms")
-    if not (library := config.actor_rollout_ref.model.external_lib):
+    library = config.actor_rollout_ref.model.external_lib
+    if not library:
         return
     if os.getcwd() not in sys.path:  # `python -m` puts it there, and the `verl-lite` command does not.
         sys.path.append(os.getcwd())
-    # It is written for workers, so the driver imports it only for a name that it must bring.
+    # The library is written for workers, so the driver imports it only for a name that it must bring.
     try:
-        if any(value_of(config, key) not in table.keys() - {*registry.ADDED_LATER} for key, table, _ in KINDS):
+        if any(value_of(config, key) not in table for key, table, _ in KINDS):
             import_module(library)
         elif library not in sys.modules and find_spec(library.partition(".")[0]) is None:
             raise ModuleNotFoundError("no such module is on PYTHONPATH")

@@ -3,13 +3,13 @@
 import mimetypes
 import re
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 from verl_lite.config.schema import Config, DataConfig
+from verl_lite.data.messages import without_pictures
 from verl_lite.data.prompts import Prompt, PromptSet, name_rows
 from verl_lite.data.records import BadRow, logger, plain_name
-from verl_lite.data.rows import MEDIA_COLUMNS
+from verl_lite.data.row_media import MEDIA_COLUMNS
 from verl_lite.data.tokenize import PromptEncoder
 from verl_lite.errors import DataError
 
@@ -19,8 +19,12 @@ PLACEHOLDER = "PLACEHOLDER"
 
 def check_ground_truths(config: Config, prompts: PromptSet, files_key: str, takes_ground_truth: bool) -> None:
     """A built-in scorer cannot do without a ground truth. The user's own function may."""
+    if prompts.has_plain_ground_truths:
+        return
     is_built_in = not config.reward.custom_reward_function.path
-    missing, changed, columns = [], [], set[str]()
+    missing = []
+    changed = []
+    columns: set[str] = set()
     for prompt in prompts:
         if is_built_in and prompt.ground_truth in (None, ""):
             raise DataError(
@@ -46,15 +50,28 @@ def check_ground_truths(config: Config, prompts: PromptSet, files_key: str, take
         )
 
 
+def check_for_lost_pictures(config: DataConfig, prompts: PromptSet) -> None:
+    """For a model that could see, in a run in which no row has a picture."""
+    for prompt in prompts:
+        if any("<image>" in message["content"] for message in prompt.messages):
+            logger.warning(
+                f"{prompt.origin} has <image> in its prompt, but no row has a picture in data.image_key="
+                f"{config.image_key}, so the model sees only text. The columns are {list(prompt.columns)}."
+            )
+            return
+
+
 def check_prompt_text(config: DataConfig, tokenizer: Any, prompts: PromptSet) -> None:
     if not prompts:
         return
     markup = _template_markup(PromptEncoder(tokenizer, config), prompts[0])
-    templated, with_media = [], []
+    has_media_column = any(plain_name(name) in MEDIA_COLUMNS for name in prompts.column_names)
+    templated = []
+    with_media = []
     for prompt in prompts:
         if any(tag in message["content"] for message in prompt.messages for tag in markup):
             templated.append(prompt.origin)
-        if any(_names_a_media_file(column, value) for column, value in prompt.extra_info.items()):
+        if has_media_column and any(_names_a_media_file(name, value) for name, value in prompt.extra_info.items()):
             with_media.append(prompt.origin)
     if templated:
         logger.warning(
@@ -63,14 +80,16 @@ def check_prompt_text(config: DataConfig, tokenizer: Any, prompts: PromptSet) ->
         )
     if with_media:
         logger.warning(
-            f"{with_media[0]} names an image, video or audio file, but the model sees only the prompt's text."
+            f"{with_media[0]} names an image, video or audio file, but the model sees only the prompt's text. "
+            "A picture needs <image> in the prompt."
         )
 
 
 def _template_markup(encoder: PromptEncoder, prompt: Prompt) -> list[str]:
     """The tags that the template writes next to a user's text, such as <|im_start|> and <|im_end|>."""
     messages = [
-        message | {"content": PLACEHOLDER} if message["role"] == "user" else message for message in prompt.messages
+        message | {"content": PLACEHOLDER} if message["role"] == "user" else message
+        for message in without_pictures(prompt.messages)
     ]
     try:
         text = encoder.render(replace(prompt, messages=messages))
@@ -79,10 +98,13 @@ def _template_markup(encoder: PromptEncoder, prompt: Prompt) -> list[str]:
     if not encoder.is_templated or PLACEHOLDER not in text:
         return []
     before, _, after = text.partition(PLACEHOLDER)
-    return list(dict.fromkeys(chain(TEMPLATE_TAG.findall(before)[-1:], TEMPLATE_TAG.findall(after)[:1])))
+    nearest_tags = TEMPLATE_TAG.findall(before)[-1:] + TEMPLATE_TAG.findall(after)[:1]
+    return list(dict.fromkeys(nearest_tags))
 
 
 def _names_a_media_file(column: Any, value: Any) -> bool:
     if not isinstance(value, str) or plain_name(str(column)) not in MEDIA_COLUMNS:
         return False
-    return (mimetypes.guess_type(f"/{value}".rstrip("]'\""))[0] or "").startswith(("image/", "video/", "audio/"))
+    file_name = f"/{value}".rstrip("]'\"")  # The cell may hold a list of names, as text.
+    mime_type = mimetypes.guess_type(file_name)[0] or ""
+    return mime_type.startswith(("image/", "video/", "audio/"))

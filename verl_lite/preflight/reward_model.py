@@ -1,23 +1,12 @@
 """Checks the reward model, and settles which of its logits is the score."""
 
-from dataclasses import dataclass
-from typing import Any
-
 from verl_lite.config.schema import Config
 from verl_lite.data.tokenizer import load_tokenizer
 from verl_lite.errors import ModelError
-from verl_lite.preflight.models import ModelFacts, inspect_model
+from verl_lite.models.facts import RewardModelFacts
+from verl_lite.preflight.models import inspect_model
 
 KEY = "reward.reward_model"
-
-
-@dataclass(frozen=True)
-class RewardModelFacts:
-    model: ModelFacts
-    tokenizer: Any
-    label: int
-    max_length: int
-    description: str
 
 
 def inspect_reward_model(config: Config) -> RewardModelFacts:

@@ -8,18 +8,23 @@ from verl_lite.config.rules import check_rules
 from verl_lite.config.schema import Config
 from verl_lite.config.secrets import remember_secrets
 from verl_lite.config.violations import as_text
+from verl_lite.devices.memory import GIB
 from verl_lite.preflight.agent import describe_agent
-from verl_lite.preflight.context import RunContext
-from verl_lite.preflight.inputs import check_inputs
-from verl_lite.preflight.machine import check_shared_memory
-from verl_lite.preflight.memory import choose_for_memory, device_bytes, estimate_memory
+from verl_lite.preflight.inputs import load_inputs
+from verl_lite.preflight.machine import check_shared_memory, device_bytes, host_bytes
+from verl_lite.preflight.memory.choices import Choices, choose_for_memory
+from verl_lite.preflight.memory.estimate import Estimate
+from verl_lite.preflight.memory.refusal import Hardware, check_memory, check_memory_on_cpu
 from verl_lite.preflight.models import describe_path
 from verl_lite.preflight.notices import describe_reference, likely_mistakes
 from verl_lite.preflight.outputs import check_best_metric, check_dump_folders, check_folders
 from verl_lite.preflight.plugins import settle_plugins
 from verl_lite.preflight.settle import settle_hardware, settle_paths, settle_reward_functions
+from verl_lite.preflight.vllm import settle_engine
 from verl_lite.reward.function import Function
+from verl_lite.run.context import Inputs, RunContext
 from verl_lite.run.manifest import saved_state
+from verl_lite.run.stored_settings import with_stored_settings
 
 log = logging.getLogger("verl_lite")
 
@@ -30,7 +35,9 @@ class Preflight:
     memory_gib: float
 
     def describe(self) -> str:
-        config, inputs, trainer = self.context.config, self.context.inputs, self.context.config.trainer
+        config = self.context.config
+        inputs = self.context.inputs
+        trainer = config.trainer
         roles = config.actor_rollout_ref
         lora = ", LoRA" if roles.model.uses_lora else ""
         algorithm = f"{config.algorithm.adv_estimator}, {roles.actor.policy_loss.loss_mode} loss"
@@ -60,19 +67,39 @@ class Preflight:
 def run_preflight(config: Config, reward_functions: tuple[Function, ...] = ()) -> Preflight:
     """Raises a `RefusedError` that says what to change."""
     remember_secrets(config)
-    config = settle_plugins(settle_hardware(settle_paths(settle_reward_functions(config, reward_functions))))
+    engine_is_given = config.actor_rollout_ref.rollout.name != "auto"
+    config = settle_reward_functions(config, reward_functions)
+    config = settle_paths(config)
+    config = settle_hardware(config)
+    config = settle_plugins(config)
+    config = with_stored_settings(config)
+
     check_rules(config)
     check_folders(config)
     check_shared_memory(config)
-    inputs = check_inputs(config, reward_functions)
+
+    inputs = load_inputs(config, reward_functions)
+    if inputs.has_pictures:
+        config = config.with_values({"data.use_images": True})
+    config = settle_engine(config, inputs.actor, engine_is_given)
     check_dump_folders(config)
     check_best_metric(config, inputs.val.data_sources)
     for notice in likely_mistakes(config):
         log.warning(notice)
-    present, chosen = device_bytes(config), {}
-    if config.trainer.device == "cuda" and present:
-        chosen = choose_for_memory(config, inputs, present, saved_state(config.trainer).get("chosen", {}))
+    return _fit_to_memory(config, inputs)
+
+
+def _fit_to_memory(config: Config, inputs: Inputs) -> Preflight:
+    chosen: Choices = {}
+    capacity = device_bytes(config)
+    if config.trainer.device == "cuda" and capacity:
+        check_memory(config, inputs, Hardware(capacity, host_bytes()))
+        chosen_before = saved_state(config.trainer).get("chosen", {})
+        chosen = choose_for_memory(config, inputs, capacity, chosen_before)
         config = config.with_values(chosen)
     elif config.trainer.device == "cuda":
-        log.info("The driver sees no GPU, so token budgets and recomputation keep their defaults.")
-    return Preflight(RunContext(config, inputs, chosen), estimate_memory(config, inputs, present))
+        log.info("The driver sees no GPU, so the settings that are chosen from its memory keep their defaults.")
+    estimate = Estimate(config, inputs, capacity or 0)
+    if config.trainer.device == "cpu":
+        check_memory_on_cpu(estimate)
+    return Preflight(RunContext(config, inputs, chosen), estimate.peak / GIB)

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
-from verl_lite.config.keys import value_of
+from verl_lite.config.keys import is_set, value_of
 from verl_lite.config.multi_turn import MULTI_TURN
+from verl_lite.config.plan import ROLLOUT
+from verl_lite.config.roles import STANDALONE_SHARE
 from verl_lite.config.schema import Config
 from verl_lite.controller import cluster
 from verl_lite.errors import ClusterError, ConfigError
@@ -22,7 +24,8 @@ PATHS = (
     "data.train_files",
     "data.val_files",
     "reward.custom_reward_function.path",
-    *(f"{MULTI_TURN}.{name}" for name in ("function_tool_path", "tool_config_path", "environment.path")),
+    *(f"{MULTI_TURN}.{name}" for name in ("function_tool_path", "tool_config_path", "mcp_config_path")),
+    *(f"{MULTI_TURN}.{name}.path" for name in ("environment", "agent")),
     *("data.map_function.path", "data.custom_cls.path", "data.sampler.class_path", "global_profiler.save_path"),
     "trainer.default_local_dir",
     "trainer.resume_from_path",
@@ -43,7 +46,8 @@ def settle_paths(config: Config) -> Config:
     """Workers, and a later launch of config.yaml, may have another working directory."""
     values: dict[str, Any] = {}
     for key in PATHS:
-        if value := value_of(config, key):
+        value = value_of(config, key)
+        if value:
             values[key] = list(map(_absolute, value)) if isinstance(value, list) else _absolute(value)
     named = {key: value_of(config, key) for key in FOLDERS_OR_HUB_NAMES}
     named |= {
@@ -73,7 +77,8 @@ def _absolute(path: str) -> str:
 
 
 def settle_hardware(config: Config) -> Config:
-    trainer, rollout = config.trainer, config.actor_rollout_ref.rollout.name
+    trainer = config.trainer
+    rollout = config.actor_rollout_ref.rollout.name
     has_vllm = find_spec("vllm") is not None
     if rollout == "vllm" and not has_vllm:
         raise ConfigError(
@@ -89,6 +94,8 @@ def settle_hardware(config: Config) -> Config:
     workers: dict[str, Any] = {"trainer.n_gpus_per_node": trainer.n_gpus_per_node or gpus or 1}
     if trainer.v1.is_separate and gpus and not _spans_a_cluster(config):
         workers = _split_gpus(config, gpus)
+    if trainer.v1.is_separate and gpus:
+        workers[f"{ROLLOUT}.standalone_gpu_memory_utilization"] = _standalone_share(config)
     return config.with_values(
         workers
         | {
@@ -97,6 +104,13 @@ def settle_hardware(config: Config) -> Config:
             "actor_rollout_ref.rollout.name": rollout,
         }
     )
+
+
+def _standalone_share(config: Config) -> float:
+    rollout = config.actor_rollout_ref.rollout
+    if rollout.standalone_gpu_memory_utilization or is_set(config, f"{ROLLOUT}.gpu_memory_utilization"):
+        return rollout.standalone().gpu_memory_utilization
+    return STANDALONE_SHARE
 
 
 def _split_gpus(config: Config, gpus: int) -> dict[str, Any]:
@@ -118,14 +132,16 @@ def _spans_a_cluster(config: Config) -> bool:
 
 
 def _warn_of_untested_vllm() -> None:
-    """Its loader and its cache change from release to release."""
+    """vLLM's loader and its cache change from release to release."""
     with suppress(PackageNotFoundError):
-        if (installed := version("vllm")).partition("+")[0] != TESTED_VLLM:
+        installed = version("vllm")
+        if installed.partition("+")[0] != TESTED_VLLM:
             log.warning(f"vLLM {installed} is installed, and verl_lite is tested only with {TESTED_VLLM}.")
 
 
 def _visible_gpus(config: Config) -> int:
-    trainer, wanted = config.trainer, config.trainer.n_gpus_per_node
+    trainer = config.trainer
+    wanted = config.trainer.n_gpus_per_node
     if _spans_a_cluster(config):
         if wanted and trainer.device == "cuda":
             return wanted  # The nodes may still be starting: the placement waits for them.

@@ -5,30 +5,33 @@ from typing import Any
 
 from verl_lite.config.distillation import DistillationConfig
 from verl_lite.config.schema import Config
+from verl_lite.data.columns import column_of
 from verl_lite.data.prompts import Prompt
 from verl_lite.data.tokenizer import load_tokenizer
-from verl_lite.data_hooks.columns import column_of
 from verl_lite.errors import DataError, ModelError
-from verl_lite.preflight.models import ModelFacts, inspect_model
+from verl_lite.models.facts import ModelFacts
+from verl_lite.preflight.models import inspect_model
 
 
 def inspect_reference(config: Config, tokenizer: Any) -> ModelFacts | None:
     """None where there is no reference, or it is the actor's own model."""
-    if not (config.uses_reference and (source := config.actor_rollout_ref.own_reference)):
+    source = config.actor_rollout_ref.own_reference
+    if not (config.uses_reference and source):
         return None
-    return _with_the_same_tokens(inspect_model(source, key := "actor_rollout_ref.ref.model.path"), key, tokenizer)
+    key = "actor_rollout_ref.ref.model.path"
+    return _with_the_same_tokens(inspect_model(source, key, config.towers), key, tokenizer)
 
 
 def inspect_teachers(config: Config, tokenizer: Any) -> dict[str, ModelFacts]:
     keys = {name: f"distillation.teacher_models.{name}.model_path" for name in config.teacher_sources}
     return {
-        name: _with_the_same_tokens(inspect_model(source, keys[name]), keys[name], tokenizer)
+        name: _with_the_same_tokens(inspect_model(source, keys[name], config.towers), keys[name], tokenizer)
         for name, source in config.teacher_sources.items()
     }
 
 
 def _with_the_same_tokens(model: ModelFacts, key: str, tokenizer: Any) -> ModelFacts:
-    """One may have added tokens that the other lacks, as a chat model has beside its base model."""
+    """Either tokenizer may have added tokens that the other lacks, as a chat model has beside its base model."""
     try:
         theirs = load_tokenizer(model.source.path, model.source.trust_remote_code)
     except ModelError as error:
@@ -45,7 +48,8 @@ def _with_the_same_tokens(model: ModelFacts, key: str, tokenizer: Any) -> ModelF
 
 
 def teacher_of(config: DistillationConfig, prompt: Prompt) -> str:
-    if len(teachers := config.teachers) == 1:
+    teachers = config.teachers
+    if len(teachers) == 1:
         return next(iter(teachers))
     value = prompt.data_source if config.teacher_key == "data_source" else column_of(prompt, config.teacher_key)
     for name, teacher in teachers.items():
@@ -56,5 +60,6 @@ def teacher_of(config: DistillationConfig, prompt: Prompt) -> str:
 
 
 def check_routing(config: DistillationConfig, prompts: Iterable[Prompt]) -> None:
-    for prompt in prompts if len(config.teachers) > 1 else ():
-        teacher_of(config, prompt)
+    if len(config.teachers) > 1:
+        for prompt in prompts:
+            teacher_of(config, prompt)

@@ -9,6 +9,7 @@ from verl_lite.report.runs import Run
 
 SEED_KEYS = ("trainer.seed", "data.seed")
 NAMING_KEYS = ("trainer.project_name", "trainer.experiment_name", "trainer.resume_mode", RUN_FOLDER, *DUMP_FOLDERS)
+DATE_KEY = "data.template_date"  # Seeds of one config may be launched on different days.
 LONGEST_LABEL = 70
 
 
@@ -24,7 +25,7 @@ def group_seeds(runs: Sequence[Run]) -> list[Experiment]:
     """Two runs with the same config and the same seed stay apart, since something outside the config must differ."""
     groups: list[tuple[dict[str, str], list[Run]]] = []
     for run in runs:
-        own = {key: value for key, value in _compared_settings(run).items() if key not in SEED_KEYS}
+        own = {key: value for key, value in _compared_settings(run).items() if key not in (*SEED_KEYS, DATE_KEY)}
         for settings, members in groups:
             if run.settings and settings == own and _seeds(run) not in map(_seeds, members):
                 members.append(run)
@@ -60,7 +61,8 @@ def _labels(groups: list[list[Run]]) -> list[str]:
     names = [members[0].name + (" and other seeds" if len(members) > 1 else "") for members in groups]
     if all(len(members) == 1 for members in groups):
         return names
-    differing = {key: row for key, row in differences([one[0] for one in groups]).items() if key not in SEED_KEYS}
+    found = differences([one[0] for one in groups])
+    differing = {key: row for key, row in found.items() if key not in (*SEED_KEYS, DATE_KEY)}
     short = short_keys(differing)
     labels = [
         " ".join(f"{short[key]}={row[index].rpartition('/')[2]}" for key, row in differing.items())

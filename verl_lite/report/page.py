@@ -13,12 +13,12 @@ from markupsafe import Markup
 
 from verl_lite.config.short_keys import short_keys
 from verl_lite.errors import RefusedError
-from verl_lite.redaction import printable
 from verl_lite.report.charts import MOST_LINES_IN_DETAIL, PALETTE, color_of, draw_bars, draw_curve, format_number
 from verl_lite.report.experiments import Experiment, differences, group_seeds
 from verl_lite.report.metrics import REWARD, STEP_TIME, choose_metrics, validation_metrics
 from verl_lite.report.runs import Run, absolute, read_runs
 from verl_lite.run.ledger import Ledger
+from verl_lite.utils.redaction import printable
 
 OUTSIDE_THE_STEP = ("step", "testing", "save_checkpoint")
 EPISODE_TIMINGS = "timing_s/agent_loop/"  # These are seconds of an episode, which are no phase of a step.

@@ -11,9 +11,9 @@ import yaml
 from verl_lite.config.keys import flatten
 from verl_lite.config.secrets import ASSIGNMENT, masked, masked_line, remember_literals, remember_variables
 from verl_lite.errors import RefusedError
-from verl_lite.jsonl import Row, parse_row, read_rows
 from verl_lite.report.series import EMPTY, Series, read_metrics
 from verl_lite.run.sweep_folder import SweepFolder
+from verl_lite.utils.jsonl import Row, parse_row, read_rows
 
 RUN_FILES = ("config.yaml", "metrics.jsonl", "events.jsonl", "failure.json")
 SAMPLES_SHOWN = 3

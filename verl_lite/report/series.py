@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic_core import from_json
 
-from verl_lite.jsonl import Row, parse_row
-from verl_lite.redaction import printable
+from verl_lite.utils.jsonl import Row, parse_row
+from verl_lite.utils.redaction import printable
 
 NUMBERS = {int, float, bool, type(None)}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Literal
 
-from verl_lite.data_hooks.columns import find_column
+from verl_lite.data.columns import find_column
 
 Form = Literal["single", "batch", "trl"]
 VERLS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -91,17 +91,17 @@ class Arguments:
         self.wants = Wants(name, self.form, takes_truth, required, self._kept, tuple(self._columns))
 
     def of(self, requests: list[RewardRequest]) -> dict[str, Any]:
+        """The keyword arguments of one call."""
         values = {name: list(map(getter, requests)) for name, getter in self._getters.items()}
-        columns = self._columns
+        columns = list(self._columns)
         if self.form == "trl" and self._takes_any:
             present = dict.fromkeys(name for request in requests for name in request.columns)
-            columns = [*columns, *(name for name in present if name not in (*values, *self._kept, "prompt"))]
+            columns += [name for name in present if name not in (*values, *self._kept, "prompt")]
         for name in columns:
             found = [find_column(request.columns, request.extra_info, name) for request in requests]
-            if (
-                name in self.wants.required_columns
-                or name not in self._columns
-                or any(one is not None for one in found)
-            ):
+            is_optional = name in self._columns and name not in self.wants.required_columns
+            if not is_optional or any(value is not None for value in found):
                 values[name] = found
-        return ({name: one for name, (one,) in values.items()} if self.form == "single" else values) | self.kwargs
+        if self.form == "single":
+            return {name: value for name, (value,) in values.items()} | self.kwargs
+        return values | self.kwargs

@@ -4,11 +4,18 @@ import re
 from collections import deque
 
 from verl_lite.reward.answers.comparison import MAX_CHARACTERS
+from verl_lite.reward.answers.money import with_dollar_escaped
 from verl_lite.reward.answers.words import CHANGES_THE_VALUE
+from verl_lite.reward.reasoning import after_reasoning
 
 BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
-# What may stand between a marker and its answer: space, Markdown's bold, and the opening of a formula.
-OPENING = r"(?:[\s*$]|\\[\[(])*+"
+# What may stand between a marker and its answer: space, Markdown's bold and quote, and the opening of a formula.
+OPENING = r"(?:[\s*$]|\\[\[(]|(?<=\n)>|>(?= \*\*))*+"
+# Check marks and most emoji only decorate. Crosses, a thumb down and "no entry" take an answer back, so they stay.
+DECORATION = re.compile(
+    r"(?![\U0001f44e\U0001f6ab])[\u2611\u2705\u2713\u2714\u2728\u2b50\u220e\ufe0f\U0001f300-\U0001faff]"
+    r"|\\(?:checkmark|blacksquare)(?![a-zA-Z])"
+)
 NUMBERED = r"\d+[.)]\** +\**[A-Za-z]"
 # A marker may also open a check of the answer, or a numbered list of steps.
 ABOUT_IT = "".join(f"(?<!{word} the )" for word in ("of", "verify", "check", "confirm", "explain", "checking"))
@@ -29,9 +36,15 @@ LEAD_IN = re.compile(
 )
 
 
+def reply_in(response: str) -> str:
+    """The part of a response in which a mathematical answer is looked for."""
+    return DECORATION.sub(" ", after_reasoning(response))
+
+
 def last_box(text: str) -> str | None:
     r"""The content of the last `\boxed{}`, or None if there is none or it is never closed."""
-    if (box := _last(BOX, text)) is None:
+    box = _last(BOX, text)
+    if box is None:
         return None
     rest = text[box.end() :]
     if not rest.startswith("{"):
@@ -40,7 +53,7 @@ def last_box(text: str) -> str | None:
     for brace in re.finditer(r"\\.|[{}]", rest):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:
-            return rest[1 : brace.start()]
+            return with_dollar_escaped(rest[1 : brace.start()])
     return None
 
 
@@ -61,14 +74,18 @@ def final_answer(text: str) -> str | None:
 
 def stated_answer(text: str) -> str:
     """The marked answer, or else what follows the last "answer is", or else the end of the last sentence."""
-    if answer := final_answer(text):
+    answer = final_answer(text)
+    if answer:
         return answer
-    if marker := _last(re.compile(r"answers? (?:is|are)\b:?", re.IGNORECASE), text):
+    marker = _last(re.compile(r"answers? (?:is|are)\b:?", re.IGNORECASE), text)
+    if marker:
         return _without_prose(_line(text[marker.end() :]))
-    sentence = re.split(r"\n|\. ", text.rstrip("\n $]\\"))[-1]
+    sentence = re.split(r"\n|\. ", text.rstrip("\n $]\\"))[-1].removeprefix("> ")
     *lead_in, statement = re.split(r"\b(?:is|are|be|get)\b:?|: ", sentence)
-    if words := re.match(r"\s*+(?:[A-Za-z]{2,},? )++(?=.*[=<>])", statement):  # "So x = 2" states "x = 2".
-        lead_in, statement = [*lead_in, words[0]], statement[words.end() :]
+    words = re.match(r"\s*+(?:[A-Za-z]{2,},? )++(?=.*[=<>])", statement)
+    if words:  # "So x = 2" states "x = 2".
+        lead_in = [*lead_in, words[0]]
+        statement = statement[words.end() :]
     return "" if DENIAL.search(" ".join(lead_in)) else statement.strip()
 
 
@@ -83,6 +100,8 @@ def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
 
 
 def _line(text: str) -> str:
+    first, newline, rest = text.partition("\n")
+    text = with_dollar_escaped(first) + newline + rest
     return re.sub(f"^{OPENING}", "", text).partition("\n")[0].strip().rstrip("*$ ")
 
 
@@ -96,9 +115,11 @@ def _without_prose(line: str) -> str:
 
 def _without_remark(line: str) -> str:
     """A remark after the answer is left out, unless it takes the answer back or brings another number."""
-    if (start := REMARK.search(line[:MAX_CHARACTERS])) is None:
+    start = REMARK.search(line[:MAX_CHARACTERS])
+    if start is None:
         return line
-    answer, remark = line[: start.start()], line[start.end() :]
+    answer = line[: start.start()]
+    remark = line[start.end() :]
     new_numbers = set(re.findall(r"\d+", remark)) - set(re.findall(r"\d+", answer))
     if new_numbers or not re.search(r"\d", answer) or RETRACTION.search(remark):
         return line

@@ -33,31 +33,37 @@ class FunctionSpec:
     given: tuple[Function, ...] | bytes = ()
 
     def describe(self, *names: str) -> str:
+        if not self.path:
+            return "the built-in scorer"
         listed = ", ".join(names or self.names)
-        return (
-            "the built-in scorer"
-            if not self.path
-            else listed
-            if self.path == FROM_PYTHON
-            else f"{listed} in {self.path}"
-        )
+        if self.path == FROM_PYTHON:
+            return listed
+        return f"{listed} in {self.path}"
 
     def load(self) -> tuple[Handler, list[Wants]]:
-        """The handler takes a function's number and its requests, and gives an outcome for each."""
+        """The handler takes a function's index and its requests, and gives an outcome for each."""
         functions = self._functions()
-        arguments = [
-            Arguments(one, name, self.batched, self.kwargs) for one, name in zip(functions, self.names, strict=True)
+        all_arguments = [
+            Arguments(function, name, self.batched, self.kwargs)
+            for function, name in zip(functions, self.names, strict=True)
         ]
-        if unused := [key for key in self.kwargs if not any(key in one.kwargs for one in arguments)]:
-            signatures = " or ".join(str(one.signature) for one in arguments)
-            raise UnusableProgramError(
-                f"its signature {signatures} does not fit: unexpected keyword argument {unused[0]!r}."
-            )
-        for one in arguments:
-            _check_form(one)
-        return lambda payload: self._call(functions[payload[0]], arguments[payload[0]], payload[1]), [
-            one.wants for one in arguments
-        ]
+        self._check_kwargs_are_used(all_arguments)
+        for arguments in all_arguments:
+            _check_form(arguments)
+
+        def handle(payload: tuple[int, list[RewardRequest]]) -> Any:
+            index, requests = payload
+            return self._call(functions[index], all_arguments[index], requests)
+
+        return handle, [arguments.wants for arguments in all_arguments]
+
+    def _check_kwargs_are_used(self, all_arguments: list[Arguments]) -> None:
+        for key in self.kwargs:
+            if not any(key in arguments.kwargs for arguments in all_arguments):
+                signatures = " or ".join(str(arguments.signature) for arguments in all_arguments)
+                raise UnusableProgramError(
+                    f"its signature {signatures} does not fit: unexpected keyword argument {key!r}."
+                )
 
     def _call(self, function: Function, arguments: Arguments, requests: list[RewardRequest]) -> Any:
         is_a_part = len(self.names) > 1
@@ -84,19 +90,24 @@ class FunctionSpec:
                 )
             return list(pickle.loads(self.given) if isinstance(self.given, bytes) else self.given)
         module = import_source(self.path, "reward.custom_reward_function.path")
-        if missing := [name for name in self.names if not callable(getattr(module, name, None))]:
+        missing = [name for name in self.names if not callable(getattr(module, name, None))]
+        if missing:
             defined = [key for key, _ in inspect.getmembers(module, inspect.isfunction) if not key.startswith("_")]
+            which = f" as {missing[0]}" if len(self.names) > 1 else ""
             raise UnusableProgramError(
-                f"the file has no such function{f' as {missing[0]}' * (len(self.names) > 1)}. It has: "
+                f"the file has no such function{which}. It has: "
                 f"{', '.join(defined) or 'none'}. Check reward.custom_reward_function.name."
             )
         return [getattr(module, name) for name in self.names]
 
 
 def _check_form(arguments: Arguments) -> None:
-    others = {"single": [PLURAL[name] for name in VERLS], "batch": list(VERLS), "trl": []}[arguments.form]
-    positional = [one for one in arguments.signature.parameters.values() if one.kind is one.POSITIONAL_ONLY]
-    if mistaken := [name for name in arguments.wants.required_columns if name in others]:
+    """Refuses a signature that is written for the other reward manager, or that cannot be called by keyword."""
+    names_of_other_form = {"single": [PLURAL[name] for name in VERLS], "batch": list(VERLS), "trl": []}[arguments.form]
+    mistaken = [name for name in arguments.wants.required_columns if name in names_of_other_form]
+    parameters = arguments.signature.parameters.values()
+    positional = [parameter for parameter in parameters if parameter.kind is parameter.POSITIONAL_ONLY]
+    if mistaken:
         manager = "batch" if arguments.form == "single" else "naive"
         problem = f"there is no argument {mistaken[0]!r}. Its names suggest reward.reward_manager.name={manager}"
     elif positional:

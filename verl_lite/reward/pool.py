@@ -26,7 +26,8 @@ from verl_lite.supervisor.in_driver import InDriver
 from verl_lite.supervisor.supervisor import Supervisor
 
 MAX_OVERLAP = 128
-ADDED_KEYS = ("truncated", "num_turns", "tool_rewards")  # A run adds these to `extra_info`.
+# A run adds these to `extra_info`.
+ADDED_KEYS = ("truncated", "num_turns", "turn_scores", "tool_rewards", "rollout_reward_scores", "agent_result")
 LOGGED_SKIPS = 5
 LONGEST_BACKOFF_S = 60
 QUOTED_CHARACTERS = 600
@@ -36,7 +37,7 @@ logger = logging.getLogger("verl_lite")
 
 @dataclass(eq=False)
 class _Job:
-    """One submit. `outcomes` gets an entry for each pair of a function's number and a request's."""
+    """One submit. `outcomes` gets an entry for each pair of a function's index and a request's index."""
 
     requests: Sequence[RewardRequest]
     future: Future[list[RewardResult]] = field(default_factory=Future)
@@ -53,22 +54,26 @@ def has_scorer(config: RewardConfig, data_sources: Iterable[str]) -> bool:
 
 
 class RewardPool:
-    """`functions` are those that the caller gave from Python."""
+    """Scores responses in supervised processes. `functions` are the reward functions that were given from Python."""
 
     def __init__(
         self, config: RewardConfig, env: Mapping[str, str] | None = None, functions: tuple[Function, ...] = ()
     ) -> None:
-        self._config, self._spec, self._skips, self._retries = config, _function_spec(config, functions), 0, 0
-        self._weights = (self._spec.path and config.custom_reward_function.weights) or [1.0] * len(self._spec.names)
+        self._config = config
+        self._spec = _function_spec(config, functions)
+        self._skips = 0
+        self._retries = 0
         self._wants: list[Wants] = []
-        at_once = config.max_concurrency or sys.maxsize
+        self._weights = [1.0] * len(self._spec.names)
+        if self._spec.path and config.custom_reward_function.weights:
+            self._weights = config.custom_reward_function.weights
         limits = Limits(
-            config.num_workers,
-            at_once,
-            config.max_concurrency or MAX_OVERLAP,
-            config.timeout_s,
-            "reward.timeout_s",
-            config.use_threads,
+            processes=config.num_workers,
+            calls_at_once=config.max_concurrency or sys.maxsize,
+            calls_in_a_process=config.max_concurrency or MAX_OVERLAP,
+            timeout_s=config.timeout_s,
+            timeout_key="reward.timeout_s",
+            isolates_suspects=config.use_threads,
         )
         self._runner = Supervisor(self._spec, limits, env) if config.num_workers else InDriver(self._spec, env)
 
@@ -89,9 +94,7 @@ class RewardPool:
             raise ConfigError(self._cannot_be_used(error)) from None
         for wants in self._wants:
             self._check_columns(wants, columns)
-        weighted = [f"{weight:g} x {name}" for name, weight in zip(self._spec.names, self._weights, strict=True)]
-        shown = self._spec.describe(" + ".join(weighted)) if self._weights != [1.0] else self._spec.describe()
-        return shown + ", called once for each batch" * all(wants.form != "single" for wants in self._wants)
+        return self._describe()
 
     def submit(self, requests: Sequence[RewardRequest]) -> Future[list[RewardResult]]:
         """Start scoring. The future holds a result for each request in order, or a `RewardError`."""
@@ -101,7 +104,7 @@ class RewardPool:
         elif self._wants:
             self._start(job)
         else:
-            self._runner.facts().add_done_callback(partial(self._start, job))
+            self._runner.facts().add_done_callback(partial(self._start_once_loaded, job))
         return job.future
 
     def work(self) -> None:
@@ -113,81 +116,115 @@ class RewardPool:
         """Kill the processes and fail every submit in flight. A later submit starts new processes."""
         self._runner.close()
 
+    def _describe(self) -> str:
+        if self._weights == [1.0]:
+            description = self._spec.describe()
+        else:
+            terms = [f"{weight:g} x {name}" for name, weight in zip(self._spec.names, self._weights, strict=True)]
+            description = self._spec.describe(" + ".join(terms))
+        if all(wants.form != "single" for wants in self._wants):
+            description += ", called once for each batch"
+        return description
+
     def _check_columns(self, wants: Wants, columns: Collection[str]) -> None:
-        present, subject = (
-            {*map(plain_name, columns), *ADDED_KEYS},
-            f"The reward function ({self._spec.describe(wants.name)})",
-        )
-        if missing := [name for name in wants.required_columns if plain_name(name) not in present]:
+        subject = f"The reward function ({self._spec.describe(wants.name)})"
+        present = {*map(plain_name, columns), *ADDED_KEYS}
+        missing = [name for name in wants.required_columns if plain_name(name) not in present]
+        if missing:
             raise ConfigError(
                 f"{subject} cannot be used: it is missing a required argument: {missing[0]!r}.\n"
                 f"{how_it_is_called(wants)} The columns are: {', '.join(sorted(columns)) or 'none'}."
             )
-        if filled := [name for name in wants.columns if name in columns and name not in wants.required_columns]:
+        filled = [name for name in wants.columns if name in columns and name not in wants.required_columns]
+        if filled:
             logger.info(f"{subject} gets the rows' {', '.join(filled)} in place of None.")
-        for name in (name for name in wants.defaults if name in columns):
-            logger.warning(
-                f"{subject} keeps its default for {name}. To get the column of that name, remove the default."
-            )
+        for name in wants.defaults:
+            if name in columns:
+                logger.warning(
+                    f"{subject} keeps its default for {name}. To get the column of that name, remove the default."
+                )
 
-    def _start(self, job: _Job, facts: Future[list[Wants]] | None = None) -> None:
-        if facts and (error := facts.exception()):
-            return job.fail(self._as_reward_error(error))
-        self._wants = facts.result() if facts else self._wants
-        calls, everything = [], range(len(job.requests))
-        for number, wants in enumerate(self._wants):
-            spans = [everything[at : at + 1] for at in everything] if wants.form == "single" else [everything]
-            calls += [self._call(job, number, span, tries=0) for span in spans]
+    def _start_once_loaded(self, job: _Job, facts: Future[list[Wants]]) -> None:
+        error = facts.exception()
+        if error:
+            job.fail(self._as_reward_error(error))
+            return
+        self._wants = facts.result()
+        self._start(job)
+
+    def _start(self, job: _Job) -> None:
+        """Each function gets a call for each request, or one call for all of them."""
+        count = len(job.requests)
+        calls = []
+        for function_index, wants in enumerate(self._wants):
+            spans = [range(count)]
+            if wants.form == "single":
+                spans = [range(index, index + 1) for index in range(count)]
+            calls += [self._call(job, function_index, span, tries=0) for span in spans]
         self._runner.submit(calls)
 
-    def _call(self, job: _Job, number: int, span: range, tries: int) -> Call:
-        call = Call((number, [job.requests[at] for at in span]))
+    def _call(self, job: _Job, function_index: int, span: range, tries: int) -> Call:
+        requests = [job.requests[index] for index in span]
+        call = Call((function_index, requests))
         call.future.add_done_callback(lambda _: self._record(job, call, span, tries))
         return call
 
     def _record(self, job: _Job, call: Call, span: range, tries: int) -> None:
-        error, (number, requests) = call.future.exception(), call.payload
+        """Takes in the answer to one call. The last answer completes the job."""
+        error = call.future.exception()
+        function_index, requests = call.payload
         if job.has_failed:
             return
         if error and type(error) is not CallFailedError:  # The processes are already gone.
             job.has_failed = True
-            return job.fail(self._as_reward_error(error))
+            job.fail(self._as_reward_error(error))
+            return
         if error and tries < self._config.max_retries:
-            return self._retry(self._call(job, number, span, tries + 1), tries, error)
+            self._retry(self._call(job, function_index, span, tries + 1), tries, error)
+            return
+
         outcomes = [str(error)] * len(span) if error else call.future.result()
-        job.outcomes |= {(number, at): outcome for at, outcome in zip(span, outcomes, strict=True)}
+        for request_index, outcome in zip(span, outcomes, strict=True):
+            job.outcomes[function_index, request_index] = outcome
+        cause = error if isinstance(error, CallFailedError) else CallFailedError("", call.pid)
         try:
-            cause = error if isinstance(error, CallFailedError) else CallFailedError("", call.pid)
-            self._judge(self._spec.names[number], requests, outcomes, cause)
+            self._judge(self._spec.names[function_index], requests, outcomes, cause)
             if len(job.outcomes) == len(job.requests) * len(self._wants):
-                results = [self._result(job, at) for at in range(len(job.requests))]
+                results = [self._result(job, index) for index in range(len(job.requests))]
                 if job.future.set_running_or_notify_cancel():
                     job.future.set_result(results)
         except Exception as failure:
             job.has_failed = True
-            self._runner.abort(failure).add_done_callback(partial(job.fail, failure))
+            aborted = self._runner.abort(failure)
+            aborted.add_done_callback(partial(job.fail, failure))
 
     def _retry(self, call: Call, tries: int, error: BaseException) -> None:
         """The waits are spread, so that calls that failed together do not come back together."""
-        wait = min(self._config.retry_backoff_s * 2 ** min(tries, 30), LONGEST_BACKOFF_S) * random.uniform(1, 1.5)
+        backoff_s = min(self._config.retry_backoff_s * 2 ** min(tries, 30), LONGEST_BACKOFF_S)
+        wait_s = backoff_s * random.uniform(1, 1.5)
         if not self._retries:
             name = self._spec.describe(self._spec.names[call.payload[0]])
             logger.warning(f"The reward function ({name}) {error}\nIt is tried again. Further retries are not logged.")
-        self._retries, call.not_before = self._retries + 1, time.monotonic() + wait
+        self._retries += 1
+        call.not_before = time.monotonic() + wait_s
         self._runner.submit([call])
 
     def _judge(self, name: str, requests: list[RewardRequest], outcomes: list[Outcome], cause: CallFailedError) -> None:
-        whole_batch = len(outcomes) > 1 and all(outcome is outcomes[0] for outcome in outcomes)
-        for request, outcome in zip(requests[:1] if whole_batch else requests, outcomes, strict=False):
+        """Fails or skips each request that has no score. A failure of the whole batch is reported once."""
+        subject = "the response to"
+        if len(outcomes) > 1 and all(outcome is outcomes[0] for outcome in outcomes):
+            subject = f"a batch of {len(requests)} responses, the first to"
+            requests = requests[:1]
+        for request, outcome in zip(requests, outcomes, strict=False):
             if isinstance(outcome, str):
-                subject = f"a batch of {len(requests)} responses, the first to" if whole_batch else "the response to"
-                self._fail_or_skip(f"({self._spec.describe(name)}) {outcome}\nIt was scoring {subject}", request, cause)
+                report = f"({self._spec.describe(name)}) {outcome}\nIt was scoring {subject}"
+                self._fail_or_skip(report, request, cause)
 
-    def _result(self, job: _Job, at: int) -> RewardResult:
-        outcomes = [job.outcomes[number, at] for number in range(len(self._wants))]
+    def _result(self, job: _Job, request_index: int) -> RewardResult:
+        outcomes = [job.outcomes[function_index, request_index] for function_index in range(len(self._wants))]
         if all(outcome is None for outcome in outcomes):
             report = f"({self._spec.describe()}) each returned None.\nThey were scoring the response to"
-            self._fail_or_skip(report, job.requests[at], CallFailedError(""))
+            self._fail_or_skip(report, job.requests[request_index], CallFailedError(""))
         return combined(self._spec.names, self._weights, outcomes)
 
     def _fail_or_skip(self, report: str, request: RewardRequest, cause: CallFailedError) -> None:
@@ -203,14 +240,16 @@ class RewardPool:
     def _as_reward_error(self, error: Any) -> Exception:
         if isinstance(error, ClosedError):
             return RewardError(Failure("reward", "The reward pool was closed while it was scoring."))
-        return _failure(self._cannot_be_used(error), error) if isinstance(error, UnusableProgramError) else error
+        if isinstance(error, UnusableProgramError):
+            return _failure(self._cannot_be_used(error), error)
+        return error
 
     def _cannot_be_used(self, error: UnusableProgramError) -> str:
         return f"The reward function ({self._spec.describe()}) cannot be used: {error}"
 
 
 def _function_spec(config: RewardConfig, functions: tuple[Function, ...]) -> FunctionSpec:
-    custom, batched = config.custom_reward_function, config.reward_manager.name == "batch"
+    custom = config.custom_reward_function
     if not custom.path:
         return FunctionSpec(None, ("compute_score",), {})
     if custom.weights and len(custom.weights) != len(custom.names):
@@ -222,13 +261,20 @@ def _function_spec(config: RewardConfig, functions: tuple[Function, ...]) -> Fun
             f"The reward function cannot be sent to another process: {error}. Build what it holds inside the function, "
             "or set reward.num_workers=0 to run it in this process."
         ) from None
-    use_threads = config.use_threads and config.num_workers > 0
-    return FunctionSpec(absolute_source(custom.path), custom.names, custom.reward_kwargs, batched, use_threads, given)
+    return FunctionSpec(
+        path=absolute_source(custom.path),
+        names=custom.names,
+        kwargs=custom.reward_kwargs,
+        batched=config.reward_manager.name == "batch",
+        use_threads=config.use_threads and config.num_workers > 0,
+        given=given,
+    )
 
 
 def _check_built_in(data_sources: set[str]) -> str:
     sources = sorted(data_sources)
-    if unknown := [source for source in sources if scorers.find_scorer(source) is None]:
+    unknown = [source for source in sources if scorers.find_scorer(source) is None]
+    if unknown:
         more = f" and {len(unknown) - 10} more" if len(unknown) > 10 else ""
         raise ConfigError(
             f"No scorer for the data source {', '.join(map(repr, unknown[:10]))}{more}.\n"

@@ -8,9 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 MAX_DEPTH = 32
+LARGEST_SCORE = 3.4e38  # Rewards and advantages are kept in float32.
 
 # A score with its extras, or why there is none, or None from one of several functions that does not apply.
 Outcome = tuple[float, dict[str, Any]] | str | None
+
+
+class ImpliedAcc(float):
+    """The `acc` of a function that returned a bare number, and so has not said what is right."""
 
 
 @dataclass(frozen=True)
@@ -21,13 +26,20 @@ class RewardResult:
 
 def combined(names: Sequence[str], weights: Sequence[float], outcomes: Sequence[Outcome]) -> RewardResult:
     """With several functions, each one's own score is an extra. A key that an earlier one took gets a prefix."""
-    parts = {name: one for name, one in zip(names, outcomes, strict=True) if isinstance(one, tuple)}
-    if not parts or any(isinstance(outcome, str) for outcome in outcomes):
+    parts = {name: outcome for name, outcome in zip(names, outcomes, strict=True) if isinstance(outcome, tuple)}
+    has_failed = any(isinstance(outcome, str) for outcome in outcomes)
+    if has_failed or not parts:
         return RewardResult(None)
-    extras: dict[str, Any] = {name: score for name, (score, _) in parts.items() if len(names) > 1}
-    for name, (_, own) in parts.items():
-        extras |= {f"{name}.{key}" if key in extras else key: value for key, value in own.items()}
-    return RewardResult(sum(weights[names.index(name)] * score for name, (score, _) in parts.items()), extras)
+
+    extras: dict[str, Any] = {}
+    if len(names) > 1:
+        extras = {name: score for name, (score, _) in parts.items()}
+    for name, (_, own_extras) in parts.items():
+        taken = set(extras)
+        for key, value in own_extras.items():
+            extras[f"{name}.{key}" if key in taken else key] = value
+    total = sum(weights[names.index(name)] * score for name, (score, _) in parts.items())
+    return RewardResult(total, extras)
 
 
 def read_result(result: Any, is_a_part: bool = False) -> Outcome:
@@ -44,16 +56,22 @@ def read_result(result: Any, is_a_part: bool = False) -> Outcome:
         (score,) = score
     if not isinstance(score, int | float):
         return f"returned the score {reprlib.repr(value if score is None else score)}, which is not a finite number"
+    if abs(score) > LARGEST_SCORE:
+        return f"returned the score {score:g}, which is too large for float32"
     if is_dict:
         return float(score), plain({key: item for key, item in result.items() if key != "score"})
-    return float(score), {} if is_a_part else {"acc": float(score)}
+    if is_a_part:
+        return float(score), {}
+    return float(score), {"acc": ImpliedAcc(score)}
 
 
 def read_batch_result(result: Any, count: int, is_a_part: bool = False) -> list[Outcome]:
     if isinstance(result, Mapping | str) or not hasattr(result, "__iter__"):
         return [f"returned {reprlib.repr(result)}, not a list with one result for each response"] * count
     outcomes = [read_result(item, is_a_part) for item in result]
-    return outcomes if len(outcomes) == count else [f"returned {len(outcomes)} results for {count} responses"] * count
+    if len(outcomes) != count:
+        return [f"returned {len(outcomes)} results for {count} responses"] * count
+    return outcomes
 
 
 def plain(value: Any, parents: tuple[Any, ...] = ()) -> Any:

@@ -10,7 +10,11 @@ from typing import Any
 
 from verl_lite.reward import extraction
 from verl_lite.reward.answers.comparison import is_number, same_answer
+from verl_lite.reward.answers.money import with_dollar_escaped
+from verl_lite.reward.extraction import reply_in
+from verl_lite.reward.reasoning import after_reasoning
 
+GEOMETRY3K = "hiyouga/geometry3k"
 MAX_ANSWER_TAGS = 10
 TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 
@@ -18,31 +22,42 @@ TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 def score_gsm8k(response: str, truth: Any) -> float:
     """1 if what follows the last `####` is the right number, else 0."""
     expected = extraction.after_hashes(f"#### {truth}")
-    if expected is None or not is_number(expected := _with_unit_marked(expected)):
+    if expected is not None:
+        expected = _with_unit_marked(expected)
+    if expected is None or not is_number(expected):
         raise ValueError(f"the ground truth of openai/gsm8k must be a number, not {truth!r}")
-    return float(same_answer(_with_unit_marked(extraction.after_hashes(response) or ""), expected))
+    return float(same_answer(_with_unit_marked(extraction.after_hashes(reply_in(response)) or ""), expected))
 
 
 def score_math(response: str, truth: Any) -> float:
     r"""1 if the last `\boxed{}` is right, else 0."""
-    return float(is_right(extraction.last_box(response), truth))
+    return float(is_right(extraction.last_box(reply_in(response)), truth))
 
 
 def score_dapo(response: str, truth: Any) -> dict[str, Any]:
     r"""1 if the last `Answer:` line or `\boxed{}` is right, else -1."""
-    answer = extraction.final_answer(response) or ""
+    answer = extraction.final_answer(reply_in(response)) or ""
     right = is_right(answer, truth)
     return {"score": 1.0 if right else -1.0, "acc": float(right), "pred": answer}
 
 
 def score_numina(response: str, truth: Any) -> float:
     """1 if the marked answer, or without one the closing statement, is right, else 0."""
-    return float(is_right(extraction.stated_answer(response), truth))
+    return float(is_right(extraction.stated_answer(reply_in(response)), truth))
+
+
+def score_geometry3k(response: str, truth: Any) -> dict[str, float]:
+    r"""0.9 if the last `\boxed{}` is right, and 0.1 more for reasoning in `<think>` tags that a box follows."""
+    answer = extraction.last_box(reply_in(response))
+    right = is_right(answer, truth)
+    has_the_form = response.lstrip().startswith("<think>") and "</think>" in response and answer is not None
+    return {"score": 0.9 * right + 0.1 * has_the_form, "acc": float(right)}
 
 
 def score_search(response: str, truth: Any) -> float:
     """1 if the last `<answer>` is one of the accepted phrases, else 0. A response full of such tags gets a quarter."""
-    phrases, answer = accepted_phrases(truth), plain_phrase(extraction.last_tagged(response) or "")
+    phrases = accepted_phrases(truth)
+    answer = plain_phrase(extraction.last_tagged(after_reasoning(response)) or "")
     if not answer or answer not in phrases:
         return 0.0
     return 0.25 if max(response.count("<answer>"), response.count("</answer>")) > MAX_ANSWER_TAGS else 1.0
@@ -52,6 +67,7 @@ SCORERS: dict[str, Callable[[str, Any], Any]] = {
     "openai/gsm8k": score_gsm8k,
     **dict.fromkeys(["lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500"], score_math),
     **dict.fromkeys(["math_dapo", "math", "math_dapo_reasoning", "aime*"], score_dapo),
+    GEOMETRY3K: score_geometry3k,
     "numina_*": score_numina,
     "searchR1_*": score_search,
 }
@@ -74,7 +90,8 @@ def compute_score(data_source: str, solution_str: str, ground_truth: Any) -> Any
 
 def is_right(answer: str | None, truth: Any) -> bool:
     """The ground truth may be the answer alone, or a solution that boxes it."""
-    return same_answer((answer or "").strip(), (extraction.last_box(str(truth)) or str(truth)).strip())
+    expected = extraction.last_box(str(truth)) or with_dollar_escaped(str(truth))
+    return same_answer((answer or "").strip(), expected.strip())
 
 
 def accepted_phrases(truth: Any) -> list[str]:
@@ -100,7 +117,8 @@ def plain_phrase(text: str) -> str:
 
 def _with_unit_marked(answer: str) -> str:
     """A word problem has no variables, so the letters in `18g`, `18 TVs` and `18-year-olds` are units."""
-    if unit := re.search(r"(?<=\d)[ -]([A-Za-z][A-Za-z' -]+)\.?$", answer):
+    unit = re.search(r"(?<=\d)[ -]([A-Za-z][A-Za-z' -]+)\.?$", answer)
+    if unit:
         words = re.sub(r"\b(\w)['-]", r"\1", unit[1])
         return f"{answer[: unit.start()]}\\text{{{words}}}"
     return re.sub(r"(?<=\d)(?=[mgshlL]\b)", " ", answer)

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from verl_lite.checksums import size_in
 from verl_lite.errors import Failure, RunFailedError
+from verl_lite.utils.checksums import size_in
 
 UNFINISHED = ".unfinished"
 # NFS shows another node's writes late, by default up to a minute.
@@ -35,7 +35,7 @@ def check_shards(listed: dict[Path, int], written: dict[Path, str]) -> None:
         size = size_in(written.get(path, "0:"))
         while size >= needed and _size(path) != size and time.monotonic() < deadline:
             time.sleep(0.5)
-        if not _size(path) == size >= needed:
+        if _size(path) != size or size < needed:
             message = (
                 f"The checkpoint is not whole: {path} has {_size(path)} bytes here, its rank wrote {size}, and the "
                 f"metadata needs {needed}. Check that every node mounts the run folder's file system."
@@ -50,7 +50,8 @@ def full_disk_explained(run: Path, needed: int) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The workers, this process and safetensors each report it in a class of their own.
-        if not (cause := DISK_FULL.search(str(error))):
+        cause = DISK_FULL.search(str(error))
+        if not cause:
             raise
         disk = next(place for place in (run.resolve(), *run.resolve().parents) if place.is_mount())
         message = (

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from verl_lite.config.roles import PretrainedConfig
-from verl_lite.engine.export import ADAPTER_CONFIG, DESCRIPTION, export_model
-from verl_lite.engine.loading import DTYPES, silence_transformers
 from verl_lite.errors import CheckpointError
+from verl_lite.models.export import ADAPTER_CONFIG, DESCRIPTION, export_model
+from verl_lite.models.loading import DTYPES, silence_transformers
 from verl_lite.run.manifest import Manifest, newest_whole
 
 
@@ -22,7 +22,7 @@ def export_checkpoint(
         path = path.parent
     found = (path, Manifest.read(path)) if (path / "actor").is_dir() else newest_whole(path)
     if found is None:
-        raise CheckpointError(f"There is no checkpoint at {path}. A run saves them when trainer.save_freq is set.")
+        raise CheckpointError(f"There is no checkpoint at {path}. A run saves one at its last step.")
     checkpoint, manifest = found
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise CheckpointError(f"{out} is not an empty folder. Choose another --out, so that nothing is overwritten.")

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from verl_lite.checksums import checksum_of
-from verl_lite.jsonl import Row, parse_row
+from verl_lite.utils.checksums import checksum_of
+from verl_lite.utils.jsonl import Row, parse_row
 
 LARGEST_SUMMED = 1 << 20
 
@@ -54,7 +54,9 @@ def append_lines(path: Path, lines: str) -> None:
     unshare(path)
     with path.open("a+b") as file:
         ends_mid_line = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-        file.write(b"\n" * bool(ends_mid_line) + lines.encode())
+        if ends_mid_line:  # A kill has left half a line.
+            lines = "\n" + lines
+        file.write(lines.encode())
 
 
 def flush_to_disk(path: Path) -> None:
@@ -73,11 +75,12 @@ def unshare(path: Path) -> None:
 
 def fingerprint(path: Path) -> str:
     """The file's checksum or, where reading it would take long, the start of that: its size."""
-    return checksum_of(path) if (size := path.stat().st_size) <= LARGEST_SUMMED else f"{size}:"
+    size = path.stat().st_size
+    return checksum_of(path) if size <= LARGEST_SUMMED else f"{size}:"
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
-    """By step, newest first."""
+    """The folder's checkpoints by step, newest first."""
     return _by_step(folder, r"global_step_(\d+)")
 
 
@@ -87,5 +90,9 @@ def dumps_in(folder: Path) -> dict[int, Path]:
 
 
 def _by_step(folder: Path, pattern: str) -> dict[int, Path]:
-    found = {int(match[1]): path for path in folder.glob("*") if (match := re.fullmatch(pattern, path.name))}
+    found = {}
+    for path in folder.glob("*"):
+        match = re.fullmatch(pattern, path.name)
+        if match:
+            found[int(match[1])] = path
     return dict(sorted(found.items(), reverse=True))

@@ -8,29 +8,28 @@ from typing import Any
 
 import yaml
 
-from verl_lite.jsonl import Row, read_rows
 from verl_lite.run import names
 from verl_lite.run.files import checkpoints_in, dumps_in, first_record
 from verl_lite.run.manifest import MANIFEST
+from verl_lite.utils.jsonl import Row, read_rows
 
 DUMP_FIELDS = {"uid", "step", "prompt_ids", "response_ids"}
 
 
 def files_of_unrecorded_run(folder: Path) -> dict[Path, bool]:
-    """Each with whether it grows. They become a run's own only if it resumes from one of these checkpoints."""
+    """The run's files, each with whether it grows. A run owns them only if it resumes from one of the checkpoints."""
     lines = {row.get("step"): row for row in read_rows(folder / names.METRICS)}
     saved = [path for step, path in checkpoints_in(folder).items() if _was_saved_here(path, step, lines)]
     dumps = [path for place in _dump_folders(folder) for path in dumps_in(place).values()]
     whole = [folder / name for name in (names.CONFIG, names.WORKERS, names.LATEST, names.BEST)]
     growing = [folder / name for name in (names.METRICS, names.SAMPLES, *names.LOGGER_FILES.values())]
-    found = dict.fromkeys(
-        [*saved, *whole, *(path for path in dumps if first_record(path).keys() >= DUMP_FIELDS)], False
-    )
-    return {path: grows for path, grows in (found | dict.fromkeys(growing, True)).items() if path.exists()}
+    own_dumps = [path for path in dumps if first_record(path).keys() >= DUMP_FIELDS]
+    found = dict.fromkeys([*saved, *whole, *own_dumps], False) | dict.fromkeys(growing, True)
+    return {path: grows for path, grows in found.items() if path.exists()}
 
 
 def _was_saved_here(checkpoint: Path, step: int, lines: dict[Any, Row]) -> bool:
-    """One that was copied in has another step time than this folder's line. A kill may have cost the last line."""
+    """A checkpoint that was copied in has another step time than this folder's line. A kill may cost the last line."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads((checkpoint / MANIFEST).read_bytes())
         if checkpoint.is_symlink() or "run" in manifest["state"]:

@@ -11,12 +11,12 @@ from datetime import datetime
 from functools import cache
 from pathlib import Path
 
-from verl_lite.checksums import checksum_of
-from verl_lite.jsonl import read_rows
 from verl_lite.run import drafts
 from verl_lite.run.files import append_lines, as_lines, fingerprint, write_whole
 from verl_lite.run.format_1 import files_of_unrecorded_run
 from verl_lite.run.manifest import MANIFEST, checkpoint_fingerprint, listed_files
+from verl_lite.utils.checksums import checksum_of
+from verl_lite.utils.jsonl import read_rows
 
 log = logging.getLogger("verl_lite")
 LEDGER = "written_files.jsonl"
@@ -44,22 +44,26 @@ class Ledger:
     """
 
     def __init__(self, folder: Path, run: str | None = None) -> None:
-        self.folder, self.run = Path(os.path.realpath(folder)), run or new_identity()
+        self.folder = Path(os.path.realpath(folder))
+        self.run = run or new_identity()
         self._entries = _read_entries(self.folder)
         self._runs_in = cache(lambda other: {entry.run for entry in _read_entries(Path(other)).values()})
-        self._attic, self._announced = "", set[Path]()
+        self._attic = ""  # The name of the dated folder under superseded/.
+        self._announced: set[Path] = set()
         self._unwritten: list[Entry] = []
         if not self._entries:
             earlier = new_identity()
             for path, grows in files_of_unrecorded_run(self.folder).items():
-                self._remember(Entry(self._name(path), earlier, str(self.folder), None if grows else _content(path)))
+                content = None if grows else _content(path)
+                self._remember(Entry(self._name(path), earlier, str(self.folder), content))
 
     def writer_of(self, path: Path) -> str | None:
         """The run of this folder that wrote `path` as it is now."""
         entry = self._entries.get(self._name(path))
         if entry is None or (os.path.isabs(entry.path) and self._is_copied(entry)):
             return None
-        return entry.run if entry.fingerprint is None or entry.fingerprint == _content(path) else None
+        is_unchanged = entry.fingerprint is None or entry.fingerprint == _content(path)
+        return entry.run if is_unchanged else None
 
     def owns(self, path: Path) -> bool:
         return self.writer_of(path) == self.run
@@ -97,14 +101,15 @@ class Ledger:
 
     def add_checkpoint(self, draft: Path, final: Path) -> None:
         self.set_aside(final)
-        self._record(final, _content(draft))  # It comes first, so that a kill leaves no checkpoint without an owner.
+        self._record(final, _content(draft))  # Recording first means that a kill leaves no unowned checkpoint.
         draft.rename(final)
 
     def delete_checkpoint(self, path: Path) -> None:
-        """Whatever was added to it or changed in it since the save is set aside."""
+        """Delete a checkpoint of this run. Whatever was added to it or changed in it since the save is set aside."""
         if path.is_symlink() or not self.owns(path):
             return
-        listed, saved_at = listed_files(path), (path / MANIFEST).stat().st_mtime_ns
+        listed = listed_files(path)
+        saved_at = (path / MANIFEST).stat().st_mtime_ns
 
         def is_as_saved(file: Path, name: str) -> bool:
             """A large file is read again only if it was written after the save."""
@@ -124,16 +129,17 @@ class Ledger:
             self.set_aside(path)
 
     def set_aside(self, path: Path, under: Path | None = None, name: str | None = None) -> None:
-        if os.path.lexists(path):
-            place = self.place_aside(under or path.parent / SUPERSEDED, name or path.name)
-            is_checkpoint = os.path.isfile(path / MANIFEST)
-            if path.is_symlink():  # A relative link would point elsewhere from its new place.
-                place.symlink_to(os.path.realpath(path))
-                path.unlink()
-            else:
-                shutil.move(path, place)
-            if is_checkpoint:
-                self._disown(path)
+        if not os.path.lexists(path):
+            return
+        place = self.place_aside(under or path.parent / SUPERSEDED, name or path.name)
+        is_checkpoint = os.path.isfile(path / MANIFEST)
+        if path.is_symlink():  # A relative link would point elsewhere from its new place.
+            place.symlink_to(os.path.realpath(path))
+            path.unlink()
+        else:
+            shutil.move(path, place)
+        if is_checkpoint:
+            self._disown(path)
 
     def place_aside(self, under: Path, name: str) -> Path:
         """A free path for `name`, in the same dated folder as all else that is set aside at this time."""
@@ -151,7 +157,8 @@ class Ledger:
 
     def _disown(self, checkpoint: Path) -> None:
         """An equal checkpoint that appears here later was put back by the user, and must not be pruned."""
-        if entry := self._entries.get(self._name(checkpoint)):
+        entry = self._entries.get(self._name(checkpoint))
+        if entry:
             self._append(replace(entry, fingerprint=REMOVED))
 
     def _append(self, entry: Entry) -> None:

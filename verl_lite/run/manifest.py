@@ -7,13 +7,14 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from verl_lite.checksums import checksum_of
 from verl_lite.config.schema import TrainerConfig
 from verl_lite.errors import CheckpointError
 from verl_lite.run.files import checkpoints_in, flush_to_disk, write_whole
+from verl_lite.utils.checksums import checksum_of
 
 log = logging.getLogger("verl_lite")
 FORMAT_VERSION = 2
@@ -39,9 +40,7 @@ class Manifest:
         files = {str(path.relative_to(folder)): checksum for path, checksum in (known or {}).items()}
         names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
         files |= _checksums(folder, [name for name in names if name not in files])
-        # A release that reads only format 1 would lose these.
-        version = 2 if self.state.get("pending") or "curriculum" in self.state.get("sampler", ()) else 1
-        content = {"format_version": version, **asdict(self), "files": dict(sorted(files.items()))}
+        content = {"format_version": FORMAT_VERSION, **asdict(self), "files": dict(sorted(files.items()))}
         (folder / MANIFEST).write_text(json.dumps(content, indent=1))
         for path in [*folder.rglob("*"), folder]:
             flush_to_disk(path)
@@ -51,7 +50,8 @@ class Manifest:
         """Also reads every file, to be sure that it is whole."""
         try:
             content = _content(folder)
-            if (version := content.pop("format_version")) > FORMAT_VERSION:
+            version = content.pop("format_version")
+            if version > FORMAT_VERSION:
                 raise CheckpointError(f"{folder} has format {version}, and this verl_lite reads {FORMAT_VERSION}.")
             expected = content.pop("files")
             found = _checksums(folder, list(expected))
@@ -62,9 +62,18 @@ class Manifest:
             raise DamagedCheckpointError(folder, f"{MANIFEST} cannot be read ({error!r})") from None
         except OSError as error:
             raise CheckpointError(f"The checkpoint {folder} cannot be read: {error}") from None
-        if changed := [name for name in expected if found[name] != expected[name]]:
+        changed = [name for name in expected if found[name] != expected[name]]
+        if changed:
             raise DamagedCheckpointError(folder, f"the checksum of {', '.join(changed[:3])} is wrong")
         return manifest
+
+
+def own_version() -> str | None:
+    """None for a checkout that was never installed."""
+    try:
+        return metadata.version("verl-lite")
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def newest_whole(run: Path) -> tuple[Path, Manifest] | None:
@@ -81,11 +90,17 @@ def newest_whole(run: Path) -> tuple[Path, Manifest] | None:
 
 def saved_state(trainer: TrainerConfig) -> dict[str, Any]:
     """The driver's state in the checkpoint that this run would resume from, before its checksums have been read."""
+    checkpoint = likely_checkpoint(trainer)
+    return unchecked_state(checkpoint) if checkpoint else {}
+
+
+def likely_checkpoint(trainer: TrainerConfig) -> Path | None:
+    """The checkpoint that this run would resume from, unless its checksums turn out wrong."""
     candidates = {
         "auto": checkpoints_in(Path(trainer.default_local_dir)).values(),
         "resume_path": [Path(trainer.resume_from_path or "")],
     }
-    return next(filter(None, map(unchecked_state, candidates.get(trainer.resume_mode, ()))), {})
+    return next(filter(unchecked_state, candidates.get(trainer.resume_mode, ())), None)
 
 
 def unchecked_state(folder: Path) -> dict[str, Any]:
@@ -99,15 +114,19 @@ def listed_files(folder: Path) -> dict[str, str]:
 
 
 def checkpoint_fingerprint(folder: Path) -> str:
-    """It tells one save from another, and an amendment does not change it."""
+    """A hash that tells one save from another, and that an amendment does not change."""
     content = _content(folder)
-    return hashlib.sha256(json.dumps([dict(content["state"]).get("run"), content["files"]]).encode()).hexdigest()[:16]
+    run = dict(content["state"]).get("run")
+    text = json.dumps([run, content["files"]])
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def amend(folder: Path, state: dict[str, Any], metrics: dict[str, Any]) -> None:
     """Add what a validation found after the save."""
-    content, saved = _content(folder), (folder / MANIFEST).stat()
-    content |= {"state": content["state"] | state, "metrics": content["metrics"] | metrics}
+    content = _content(folder)
+    saved = (folder / MANIFEST).stat()
+    content["state"] |= state
+    content["metrics"] |= metrics
     write_whole(folder / MANIFEST, json.dumps(content, indent=1), durable=True)
     os.utime(folder / MANIFEST, ns=(saved.st_atime_ns, saved.st_mtime_ns))  # Pruning takes it for the time of the save.
 

@@ -1,9 +1,13 @@
 """The names of the files in a run folder. docs/monitoring.md says what each holds."""
 
 CONFIG = "config.yaml"
-METRICS, SAMPLES, EVENTS = "metrics.jsonl", "samples.jsonl", "events.jsonl"
-WORKERS, FAILURE = "workers.json", "failure.json"
-LATEST, BEST = "latest_checkpointed_iteration.txt", "best_checkpointed_iteration.txt"
+METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
+EVENTS = "events.jsonl"
+WORKERS = "workers.json"
+FAILURE = "failure.json"
+LATEST = "latest_checkpointed_iteration.txt"
+BEST = "best_checkpointed_iteration.txt"
 EVALUATIONS = "evaluations"
 # The loggers write these themselves.
 LOGGER_RUN_IDS = {"wandb": "wandb_run_id.txt", "mlflow": "mlflow_run_id.txt"}

@@ -7,20 +7,60 @@ from typing import Any
 
 import yaml
 
+from verl_lite.config.relaunch import DUMP_FOLDERS
 from verl_lite.config.schema import Config
 from verl_lite.config.secrets import masked, shareable
 from verl_lite.config.violations import as_text
+from verl_lite.reward.function import FROM_PYTHON
 from verl_lite.run import names
+from verl_lite.run.contents import content_checksums
 from verl_lite.run.manifest import Manifest
 
 log = logging.getLogger("verl_lite")
 # These only say where the checkpoint is.
 NOT_COMPARED = ("trainer.resume_mode", "trainer.resume_from_path", "trainer.default_local_dir")
+LENGTH = {"trainer.total_training_steps", "trainer.total_epochs"}
+# A finished run may go on from its checkpoint after these have changed. Any other change would mix two experiments.
+LENGTH_AND_BOOKKEEPING = LENGTH | {
+    f"trainer.{name}"
+    for name in (
+        *("save_freq", "save_last", "test_freq", "max_actor_ckpt_to_keep"),
+        *("max_restarts", "logger", "log_val_generations", "project_name"),
+    )
+}
 
 
 def changed_settings(config: Config, checkpoint: Path, manifest: Manifest) -> dict[str, tuple[Any, Any]]:
     """Each key with its earlier and its present value. A key that the earlier release did not have is left out."""
-    earlier, present = _flatten(_saved_config(checkpoint, manifest)), _flatten(shareable(config))
+    return _changes(config, _saved_config(checkpoint, manifest), manifest.state)
+
+
+def is_only_a_result(config: Config, state: dict[str, Any]) -> bool:
+    """Whether a checkpoint is the end of a run that asked for none, and this launch has not asked for it either."""
+    if config.trainer.resume_mode != "auto" or not state.get("is_last") or state["validation_pending"]:
+        return False
+    earlier = state["config"]["trainer"]
+    return earlier["save_freq"] <= 0 and not earlier["best_checkpoint_metric"]
+
+
+def reasons_to_start_again(config: Config, state: dict[str, Any]) -> list[str]:
+    """The changes that make this launch another experiment than the one that left only its result in the folder."""
+    if config.trainer.val_only or not is_only_a_result(config, state):
+        return []
+    changed = _changes(config, state["config"], state)
+    harmless = {*LENGTH_AND_BOOKKEEPING, *DUMP_FOLDERS, "trainer.experiment_name", *state.get("chosen", ())}
+    reasons = [key for key in changed if key not in harmless]
+    # A function from Python has no file that would show an edit.
+    if config.reward.custom_reward_function.path == FROM_PYTHON and LENGTH.isdisjoint(changed):
+        reasons.append("perhaps reward_fn")
+    return reasons
+
+
+def _changes(config: Config, saved_config: dict[str, Any], state: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    earlier = _flatten(saved_config) | state.get("contents", {})
+    present = _flatten(shareable(config)) | content_checksums(config)
+    if config.data.use_images is None:  # The rows decide it, and they may not have been read yet.
+        del present["data.use_images"]
     keys = [key for key in present if key in earlier and key not in NOT_COMPARED]
     return {key: (earlier[key], present[key]) for key in keys if earlier[key] != present[key]}
 

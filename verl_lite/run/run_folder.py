@@ -14,10 +14,10 @@ import filelock
 
 from verl_lite.config.schema import TrainerConfig
 from verl_lite.errors import ClusterError, Failure
-from verl_lite.redaction import redact_values
 from verl_lite.run import files, names
 from verl_lite.run.files import as_lines, checkpoints_in, dumps_in, read_lines, write_whole
 from verl_lite.run.ledger import LEDGER, SUPERSEDED, Ledger, new_identity
+from verl_lite.utils.redaction import redact_values
 
 log = logging.getLogger("verl_lite")
 EVENT_FIELDS = {"time", "step", "kind", "message"}
@@ -35,7 +35,8 @@ class RunFolder(logging.Handler):
 
     def __init__(self, trainer: TrainerConfig) -> None:
         super().__init__(logging.WARNING)
-        self.root = self.path = Path(trainer.default_local_dir)
+        self.root = Path(trainer.default_local_dir)
+        self.path = self.root
         self.step: int | None = None
         self._trainer = trainer
         self._continues: bool | None = None
@@ -43,7 +44,8 @@ class RunFolder(logging.Handler):
     @contextmanager
     def held(self) -> Iterator[None]:
         self.root.mkdir(parents=True, exist_ok=True)
-        lock, holder = filelock.FileLock(self.root / ".lock", timeout=0), self.root / ".holder"
+        lock = filelock.FileLock(self.root / ".lock", timeout=0)
+        holder = self.root / ".holder"
         if (self.root / ".lock").is_symlink():  # A copy made of links must not share the original's lock.
             (self.root / ".lock").unlink()
         try:
@@ -64,9 +66,12 @@ class RunFolder(logging.Handler):
 
     def identify(self, checkpoint: Path | None) -> None:
         """The first call decides whether this launch continues a run of this folder, or is a new run."""
-        if self._continues is None:
-            resumed = None if self._trainer.val_only else checkpoint
-            self._continues = bool(resumed and self.ledger.continue_from(resumed, names.LOGGER_RUN_IDS.values()))
+        if self._continues is not None:
+            return
+        if checkpoint is None or self._trainer.val_only:
+            self._continues = False
+        else:
+            self._continues = self.ledger.continue_from(checkpoint, names.LOGGER_RUN_IDS.values())
 
     def claim_for_loggers(self) -> None:
         for name in filter(None, map(names.LOGGER_FILES.get, self._trainer.logger)):
@@ -80,19 +85,18 @@ class RunFolder(logging.Handler):
 
     def rewind(self, checkpoint: Path | None, step: int) -> None:
         """Set aside what earlier runs left, and what came after the checkpoint, so that each step is here once."""
-        ledger, last = self.ledger, step if checkpoint else -1
+        last_kept_step = step if checkpoint else -1
         ledger_before = (self.root / LEDGER).read_bytes()
-        for saved, path in checkpoints_in(self.path).items():
-            is_start = checkpoint is not None and path.resolve() == checkpoint.resolve()
-            if not is_start and (saved > last or not (self._continues or ledger.owns(path))):
-                ledger.set_aside(path)
-        for name in (names.METRICS, names.SAMPLES):
-            self._drop_lines_after(last, self.path / name)
+        self._rewind_checkpoints(checkpoint, last_kept_step)
+
+        self._drop_lines_after(last_kept_step, self.path / names.METRICS)
+        self._drop_lines_after(last_kept_step, self.path / names.SAMPLES)
+        file_log = self.path / names.LOGGER_FILES["file"]
+        if checkpoint and file_log.exists():
+            self._drop_lines_after(last_kept_step, file_log)
         if not self._trainer.val_only:
-            for folder in filter(None, (getattr(self._trainer, key) for key in names.DUMP_KEYS)):
-                for dumped, path in dumps_in(Path(folder)).items():
-                    if (writer := ledger.writer_of(path)) and (dumped > last or writer != ledger.run):
-                        ledger.set_aside(path)
+            self._rewind_dumps(last_kept_step)
+
         for attic in (self.path / SUPERSEDED).glob("*"):
             if checkpoints_in(attic) and not (attic / LEDGER).exists():  # With a ledger, it is a whole run folder.
                 write_whole(attic / LEDGER, ledger_before)
@@ -116,7 +120,8 @@ class RunFolder(logging.Handler):
         if writer == self.ledger.run or writer.startswith(EVALUATION):
             self.ledger.set_aside(path)
         elif os.path.lexists(path):
-            taken, path = path, folder / f"{step}.{self.ledger.run}.jsonl"
+            taken = path
+            path = folder / f"{step}.{self.ledger.run}.jsonl"
             log.warning(f"{taken} is not this run's, so these responses go to {path.name} beside it.")
         self.ledger.write(path, as_lines(map(redact_values, records)))
 
@@ -149,10 +154,30 @@ class RunFolder(logging.Handler):
             changed = as_lines([merged]).encode()
             write_whole(path, b"".join(changed if record is known else line + b"\n" for line, record in lines))
 
+    def _rewind_checkpoints(self, start: Path | None, last_kept_step: int) -> None:
+        for step, path in checkpoints_in(self.path).items():
+            if start is not None and path.resolve() == start.resolve():
+                continue
+            if step > last_kept_step or not (self._continues or self.ledger.owns(path)):
+                self.ledger.set_aside(path)
+
+    def _rewind_dumps(self, last_kept_step: int) -> None:
+        """A file that no run of this folder wrote is left where it is."""
+        for key in names.DUMP_KEYS:
+            folder = getattr(self._trainer, key)
+            if not folder:
+                continue
+            for step, path in dumps_in(Path(folder)).items():
+                writer = self.ledger.writer_of(path)
+                if writer and (step > last_kept_step or writer != self.ledger.run):
+                    self.ledger.set_aside(path)
+
     def _open(self) -> None:
         evaluates = self._trainer.val_only
-        self.ledger = Ledger(self.root, EVALUATION * evaluates + new_identity())
-        self.path, self._continues = self.root, None
+        prefix = EVALUATION if evaluates else ""
+        self.ledger = Ledger(self.root, prefix + new_identity())
+        self.path = self.root
+        self._continues = None
         if evaluates and self._holds_training():
             self.path = self.root / names.EVALUATIONS / f"{datetime.now():%Y%m%d-%H%M%S}-{self.ledger.run[-4:]}"
             self.path.mkdir(parents=True)
@@ -167,10 +192,13 @@ class RunFolder(logging.Handler):
 
     def _drop_lines_after(self, last: int, path: Path) -> None:
         self.ledger.claim(path)
-        kept, dropped = bytearray(), bytearray()
+        kept = bytearray()
+        dropped = bytearray()
         for line, record in read_lines(path):
-            is_earlier = isinstance(record.get("step"), int) and record["step"] <= last
-            (kept if is_earlier else dropped).extend(line + b"\n")
+            if isinstance(record.get("step"), int) and record["step"] <= last:
+                kept += line + b"\n"
+            else:
+                dropped += line + b"\n"
         if dropped:
             write_whole(self.ledger.place_aside(self.path / SUPERSEDED, path.name), bytes(dropped))
         write_whole(path, bytes(kept))

@@ -30,7 +30,8 @@ class StopRequest:
     def _on_signal(self, number: int, _frame: object) -> None:
         if number == signal.SIGTERM and self.signal_number and self.can_save and "SLURM_JOB_ID" in os.environ:
             return  # It comes from Slurm and again from the job's script, and Slurm sends SIGKILL when time is up.
-        first, self.signal_number = self.signal_number is None, number
-        if not (first and self.can_save):
+        is_first = self.signal_number is None
+        self.signal_number = number
+        if not (is_first and self.can_save):
             raise StoppedError(number, "Nothing more was saved.")
         log.info(f"Got {signal.Signals(number).name}: saving after this step. A second signal stops at once.")

@@ -9,12 +9,13 @@ from pathlib import Path
 import filelock
 
 from verl_lite.errors import ClusterError
-from verl_lite.jsonl import read_rows
 from verl_lite.run import names
 from verl_lite.run.files import append_lines
 from verl_lite.run.ledger import Ledger
+from verl_lite.utils.jsonl import read_rows
 
-RECORD, TABLE = "sweep.jsonl", "sweep.csv"
+RECORD = "sweep.jsonl"
+TABLE = "sweep.csv"
 # Every launch of a sweep writes under this one identity, so each may replace the table of the one before.
 IDENTITY = "sweep"
 

@@ -9,7 +9,7 @@ Handler = Callable[[Any], Any]
 
 
 class Program(Protocol):
-    """It is pickled into each process."""
+    """The work of a supervisor. A program is pickled into each process."""
 
     def load(self) -> tuple[Handler, Any]:
         """Import the user's code. Returns what answers a call, at once or as an awaitable, and facts for the driver."""
@@ -42,19 +42,27 @@ class Session:
 
 @dataclass(eq=False)
 class Call:
-    """A call that `ends_session` waits for the session's other calls. `not_before` is a `time.monotonic()`."""
+    """A call that `ends_session` waits for the session's other calls. `not_before` is a `time.monotonic()`.
+
+    Any thread may set `has_progressed`, which starts the call's time limit again.
+    """
 
     payload: Any
     session: Session | None = None
     ends_session: bool = False
     alone: bool = False
     not_before: float = 0.0
+    has_progressed: bool = False
     pid: int | None = None
     future: Future[Any] = field(default_factory=Future)
 
     def resolve(self, result: Any) -> None:
-        if self.future.set_running_or_notify_cancel():
-            (self.future.set_exception if isinstance(result, Exception) else self.future.set_result)(result)
+        if not self.future.set_running_or_notify_cancel():
+            return
+        if isinstance(result, Exception):
+            self.future.set_exception(result)
+        else:
+            self.future.set_result(result)
 
 
 class CallFailedError(Exception):
@@ -62,7 +70,14 @@ class CallFailedError(Exception):
 
     def __init__(self, reason: str, pid: int | None = None, signal: str | None = None) -> None:
         super().__init__(reason)
-        self.pid, self.signal = pid, signal
+        self.pid = pid
+        self.signal = signal
+        self.host: str | None = None  # None is the driver's.
+
+    @property
+    def has_raised(self) -> bool:
+        """Whether the code raised an exception, as against hanging or crashing."""
+        return str(self).startswith("raised ")
 
 
 class UnusableProgramError(CallFailedError):

@@ -28,7 +28,8 @@ def absolute_source(source: str) -> str:
 def import_source(source: str, key: str, beside: Path | None = None) -> ModuleType:
     """`key` is the setting that named it. A module may also be in the folder `beside`."""
     provide_verl()
-    sys.path += [str(beside)] if beside else []
+    if beside:
+        sys.path.append(str(beside))
     if source.startswith(MODULE_PREFIX):
         return _import_module(source.removeprefix(MODULE_PREFIX).replace("/", "."), key)
     if not Path(source).is_file():
@@ -51,15 +52,17 @@ def advice_on(error: BaseException) -> str:
         module = getattr(error.obj, "__package__", None)
     if (module or "").partition(".")[0] != "verl" or str(ALIASES) not in sys.path:
         return ""
-    scorers, tools = (
-        ", ".join(sorted(path.stem for path in ALIASES.glob(f"verl/{package}/[!_]*.py")))
-        for package in ("utils/reward_score", "tools")
-    )
+    scorers = _modules_in_alias("utils/reward_score")
+    tools = _modules_in_alias("tools")
     return (
         "\nverl is not installed. Of its code, your files can import only verl.utils.reward_score, with "
         f"default_compute_score, {scorers} (see docs/rewards.md), and verl.tools, with {tools} (see docs/agents.md). "
         "Copy anything else into a file beside yours, or remove the import."
     )
+
+
+def _modules_in_alias(package: str) -> str:
+    return ", ".join(sorted(path.stem for path in ALIASES.glob(f"verl/{package}/[!_]*.py")))
 
 
 def _import_module(name: str, key: str) -> ModuleType:
@@ -76,7 +79,8 @@ def _import_module(name: str, key: str) -> ModuleType:
 
 def _import_file(path: Path) -> ModuleType:
     # Under its own name, so that its neighbours, pickle and multiprocessing find the same module.
-    name, source = path.stem, path.read_bytes()
+    name = path.stem
+    source = path.read_bytes()
     while name in sys.modules or name in sys.stdlib_module_names:
         if getattr(sys.modules.get(name), "__file__", None) == str(path):
             if _sources.setdefault(path, source) == source:
@@ -88,7 +92,8 @@ def _import_file(path: Path) -> ModuleType:
     module_spec = spec_from_file_location(f"{_package_of(path.parent)}.{name}", path, loader=loader)
     assert module_spec is not None
     module_spec.submodule_search_locations = None
-    module = sys.modules[name] = module_from_spec(module_spec)
+    module = module_from_spec(module_spec)
+    sys.modules[name] = module
     module.__name__ = name
     sys.path.insert(0, str(path.parent))
     try:
@@ -104,7 +109,8 @@ def _package_of(folder: Path) -> str:
     """Name the folder as a package. It is imported only if the file has a relative import."""
     root = next(parent for parent in (folder, *folder.parents) if not (parent / "__init__.py").is_file())
     if root not in _packages:
-        name = _packages[root] = f"{ROOT_PACKAGE}_{len(_packages)}"
+        name = f"{ROOT_PACKAGE}_{len(_packages)}"
+        _packages[root] = name
         sys.modules[name] = ModuleType(name)
         sys.modules[name].__path__ = [str(root)]
         sys.path.append(str(root))  # A package's files may also import each other by their full names.

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from verl_lite.environ import environment
 from verl_lite.errors import VerlLiteError
-from verl_lite.progress import report_progress
 from verl_lite.supervisor.calls import Call, CallFailedError, ClosedError, Handler, Program, UnusableProgramError
 from verl_lite.supervisor.worker import describe_error
+from verl_lite.utils.environ import environment
+from verl_lite.utils.progress import report_progress
 
 
 class InDriver:
@@ -21,12 +21,14 @@ class InDriver:
 
     def __init__(self, program: Program, env: Mapping[str, str] | None) -> None:
         self._env = dict(env or {})
-        self._program, self._calls = program, deque[Call]()
+        self._program = program
+        self._calls: deque[Call] = deque()
         self._loaded: tuple[Handler, Any] | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def facts(self) -> Future[Any]:
-        self.submit([call := Call(None)])
+        call = Call(None)
+        self.submit([call])
         return call.future
 
     def submit(self, calls: Iterable[Call]) -> None:
@@ -45,7 +47,8 @@ class InDriver:
     def abort(self, error: Exception) -> Future[Any]:
         while self._calls:
             self._calls.popleft().resolve(error)
-        (done := Future[Any]()).set_exception(error)
+        done: Future[Any] = Future()
+        done.set_exception(error)
         return done
 
     def close(self) -> None:
@@ -72,7 +75,9 @@ class InDriver:
 
     def _await(self, result: Any) -> Any:
         """A notebook's main thread already runs an event loop, so there ours needs another thread."""
-        loop = self._loop = self._loop or asyncio.new_event_loop()
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+        loop = self._loop
         try:
             asyncio.get_running_loop()
         except RuntimeError:

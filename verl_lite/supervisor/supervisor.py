@@ -28,6 +28,7 @@ from verl_lite.supervisor.process import UserProcess
 IMPORT_TIMEOUT_S = 120.0
 TICK_S = 0.05
 LONGEST_TICK_S = 0.5  # A longer one means that the driver was suspended, which is not the user's fault.
+STOPPED = "had its process stopped, by a signal such as SIGSTOP or by a debugger, and nothing continued it"
 
 log = logging.getLogger("verl_lite")
 
@@ -35,28 +36,42 @@ log = logging.getLogger("verl_lite")
 class Supervisor:
     """Processes start when they are first needed and stay until `close`. Calls share them, the oldest first.
 
-    supervisor.submit([call := Call(arguments)])
+    call = Call(arguments)
+    supervisor.submit([call])
     call.future.result()  # The program's answer, or one of the errors in calls.py.
     """
 
+    is_lost = False  # Only a supervisor on another node can be.
+
     def __init__(self, program: Program, limits: Limits, env: Mapping[str, str] | None = None) -> None:
-        self._program, self._limits, self._env = program, limits, {**os.environ, **env} if env else None
+        self._program = program
+        self._limits = limits
+        self._env = {**os.environ, **env} if env else None
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._size, self._ids = min(limits.processes, cores), itertools.count()
+        self._size = min(limits.processes, cores)
+        self._ids = itertools.count()
+
         # While there are calls, one thread serves them, and it alone touches the processes and the queues.
         self._processes: list[UserProcess] = []
         self._home_of: dict[Session, UserProcess] = {}
         self._under_way: dict[int, Call] = {}
-        self._free, self._pinned, self._lone, self._asking, self._delayed = (deque[Call]() for _ in range(5))
+        self._free: deque[Call] = deque()  # Any shared process may take these calls.
+        self._pinned: deque[Call] = deque()  # These must go to their session's process.
+        self._lone: deque[Call] = deque()  # These need a process to themselves.
+        self._asking: deque[Call] = deque()  # These only ask for the program's facts.
+        self._delayed: deque[Call] = deque()  # These wait for their `not_before`.
+
         self._server: threading.Thread | None = None
-        self._lock, self._closing = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._closing = False
         self._abort_with: Exception | None = None
         self._submitted: list[Call] = []
         self._alarm: tuple[socket.socket, socket.socket]
 
     def facts(self) -> Future[Any]:
         """What the program said of itself when a process had loaded it."""
-        self.submit([call := Call(None)])
+        call = Call(None)
+        self.submit([call])
         return call.future
 
     def submit(self, calls: Iterable[Call]) -> None:
@@ -78,7 +93,8 @@ class Supervisor:
     def close(self) -> None:
         """Kill the processes and fail every call in flight. A later call starts new processes."""
         self._closing = True
-        if server := self._server:
+        server = self._server
+        if server:
             server.join()
         self._retire(self._processes)
         self._closing = False
@@ -124,31 +140,60 @@ class Supervisor:
             return self._delayed
         if call.session and (call.session.is_lost or call.ends_session or call.session in self._home_of):
             return self._pinned
-        return self._lone if call.alone or (call.session and call.session.alone) else self._free
+        if call.alone or (call.session and call.session.alone):
+            return self._lone
+        return self._free
 
     def _hand_out(self) -> None:
         # A delay may be over, and another call of the same session may have got a process.
         for queue in (self._delayed, self._lone):
             for _ in range(len(queue)):
-                self._queue_of(queue[0]).append(queue.popleft())
+                call = queue.popleft()
+                self._queue_of(call).append(call)
+        self._cancel_unwanted()
         self._hand_out_pinned()
         self._hand_out_lone()
-        shared = [process for process in self._processes if not (process.is_private or process.abandoned)]
+        self._hand_out_free()
+
+    def _cancel_unwanted(self) -> None:
+        for process in self._processes:
+            for number in process.seconds:
+                if self._under_way[number].future.cancelled():
+                    process.cancel(number)
+
+    def _shared_processes(self) -> list[UserProcess]:
+        return [process for process in self._processes if not (process.is_private or process.is_draining)]
+
+    def _hand_out_free(self) -> None:
+        shared = self._shared_processes()
         if self._free or self._asking:
-            wanted = min(self._size, len(self._free) + len(self._under_way))
-            shared += [self._start(is_private=False) for _ in range(max(1, wanted) - len(shared))]
-        for process in sorted(shared, key=lambda process: len(process.seconds) + len(process.sessions)):
+            wanted = max(1, min(self._size, len(self._free) + len(self._under_way)))
+            for _ in range(min(wanted - len(shared), self._vacancies)):
+                shared.append(self._start(is_private=False))
+        for process in self._processes:
             while process.ready and self._asking:
                 self._asking.popleft().resolve(process.facts)
+        for process in sorted(shared, key=_load_of):
             # Shares shrink as the queue does: few round trips, and the processes still finish together.
-            room = self._limits.calls_in_a_process - len(process.seconds) if process.takes_calls else 0
-            share = min(room, self._room, len(self._free), 1 + len(self._free) // (4 * self._size))
+            share = min(self._room_in(process), len(self._free), 1 + len(self._free) // (4 * self._size))
             for _ in range(share):
                 self._assign(self._free.popleft(), process)
+        if not shared:
+            self._hand_out_to_draining()
+
+    def _hand_out_to_draining(self) -> None:
+        """A session may need more calls before it can end and make room. Only those that begin a session wait."""
+        for process in self._processes:
+            if process.is_draining and process.sessions:
+                allowed = (call for call in self._free if call.session is None or call.session in self._home_of)
+                for call in list(itertools.islice(allowed, self._room_in(process))):
+                    self._free.remove(call)
+                    self._assign(call, process)
 
     def _hand_out_pinned(self) -> None:
         """A session that has begun goes before those that have not."""
-        busy, held_back = {call.session for call in self._under_way.values()}, []
+        busy = {call.session for call in self._under_way.values()}
+        held_back = []
         while self._pinned and self._room:
             call = self._pinned.popleft()
             if call.session not in self._home_of:
@@ -163,29 +208,55 @@ class Supervisor:
         private = [process for process in self._processes if process.is_private]
         vacant = [process for process in private if not (process.seconds or process.sessions)]
         self._retire(vacant[len(self._lone) :])
-        for _ in range(min(len(self._lone) - len(vacant), self._limits.processes - len(private))):
+        most = max(1, self._limits.processes - 1)  # The other calls keep a process, if there is more than one.
+        wanted = min(len(self._lone) - len(vacant), most - len(private))
+        self._make_room_for(wanted)
+        for _ in range(min(wanted, self._vacancies)):
             self._start(is_private=True)
         for process in vacant:
             if process.ready and self._lone and self._room:
                 self._assign(self._lone.popleft(), process)
 
+    def _make_room_for(self, wanted: int) -> None:
+        """Drain shared processes, until this many new ones will fit."""
+        missing = wanted - self._vacancies - sum(process.is_draining for process in self._processes)
+        least_busy_first = sorted(self._shared_processes(), key=_load_of)
+        for process in least_busy_first[: max(0, missing)]:
+            process.is_draining = True
+            if process.is_spent:
+                self._retire([process])
+
+    @property
+    def _vacancies(self) -> int:
+        """Processes of every kind count toward the limit."""
+        return self._limits.processes - len(self._processes)
+
     @property
     def _room(self) -> int:
         return self._limits.calls_at_once - len(self._under_way)
 
+    def _room_in(self, process: UserProcess) -> int:
+        if not process.takes_calls:
+            return 0
+        return max(0, min(self._room, self._limits.calls_in_a_process - len(process.seconds)))
+
     def _start(self, is_private: bool) -> UserProcess:
-        self._processes.append(process := UserProcess(self._program, self._env, is_private))
+        process = UserProcess(self._program, self._env, is_private)
+        self._processes.append(process)
         return process
 
     def _assign(self, call: Call, process: UserProcess) -> None:
         if call.future.cancelled():
             return
-        if session := call.session:
+        session = call.session
+        if session:
             if session.is_lost:
-                return call.resolve(SessionLostError())
+                call.resolve(SessionLostError())
+                return
             process = self._home_of.setdefault(session, process)
             process.sessions.add(session)
-        self._under_way[number := next(self._ids)] = call
+        number = next(self._ids)
+        self._under_way[number] = call
         call.pid = process.pid
         process.assign(number, call.payload)
 
@@ -208,17 +279,29 @@ class Supervisor:
                 process.sessions.discard(call.session)
                 del self._home_of[call.session]
             call.resolve(answer)
+
+        self._restart_clocks(process)
+        overdue = [number for number, seconds in process.seconds.items() if seconds > self._limits.timeout_s]
         if not process.ready:
             self._watch_import(process, ended)
         elif ended:
-            self._judge_death(process)
-        elif overdue := [number for number, seconds in process.seconds.items() if seconds > self._limits.timeout_s]:
+            self._judge_death(process, process.describe_end())
+        elif overdue and process.is_stopped:
+            self._judge_death(process, STOPPED)
+        elif overdue:
             self._judge_hang(process, overdue[0])
         elif process.is_spent:
             self._retire([process])
 
-    def _judge_death(self, process: UserProcess) -> None:
-        reason, suspects = process.describe_end(), process.suspects_of_death()
+    def _restart_clocks(self, process: UserProcess) -> None:
+        for number in process.seconds:
+            call = self._under_way[number]
+            if call.has_progressed:
+                call.has_progressed = False
+                process.seconds[number] = 0.0
+
+    def _judge_death(self, process: UserProcess, reason: str) -> None:
+        suspects = process.suspects_of_death()
         if len(suspects) > 1 and self._limits.isolates_suspects and not process.is_private:
             log.warning(f"A process that ran {len(suspects)} calls {reason}\nEach runs again alone, to find the cause.")
             for number in suspects:
@@ -255,6 +338,8 @@ class Supervisor:
             reason = process.unusable
         elif ended:
             reason = f"importing the file {process.describe_end()}"
+        elif process.import_seconds > limit and process.is_stopped:
+            reason = f"importing the file {STOPPED}"
         elif process.import_seconds > limit:
             reason = f"importing the file took over {limit:g} s (a larger {self._limits.timeout_key} allows more)"
             reason += process.examine(None)[0]
@@ -267,13 +352,14 @@ class Supervisor:
         self._home_of.pop(session).sessions.discard(session)
 
     def _retire(self, processes: Iterable[UserProcess]) -> None:
-        """Their calls are made again, unless they needed a session's state."""
+        """Kill the processes. Their calls are made again, unless they needed a session's state."""
         for process in list(processes):
             process.kill()
             self._processes.remove(process)
             for session in list(process.sessions):
                 self._lose(session)
-            for call in (self._under_way.pop(number) for number in reversed(process.seconds)):
+            for number in reversed(process.seconds):
+                call = self._under_way.pop(number)
                 if call.session:
                     call.resolve(SessionLostError(suspect=call.alone))
                 else:
@@ -290,3 +376,7 @@ class Supervisor:
         self._abort_with = None
         for call in calls:
             call.resolve(error)
+
+
+def _load_of(process: UserProcess) -> int:
+    return len(process.seconds) + len(process.sessions)

@@ -1,8 +1,8 @@
 """The program of one supervised process. It starts each call on its main thread, and says which one is running.
 
-It receives a `Program`, then lists of (call, pickled payload), where no payload asks for that call's stack. It sends
-(event, call, detail): `ready` or `unusable` once, then `running`, `idle`, `thread`, `thread done`, `alive`, `done`
-and `failed`.
+It receives a `Program`, then lists of (call, order). An order is a pickled payload, `SHOW_STACK` or `CANCEL`. It sends
+(event, call, detail): `started`, then `ready` or `unusable`, then `running`, `idle`, `thread`, `thread done`, `alive`,
+`done` and `failed`.
 """
 
 import asyncio
@@ -23,11 +23,15 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from verl_lite.streams import forgive_lost_output
 from verl_lite.supervisor.calls import Handler, Program, UnusableProgramError
 from verl_lite.supervisor.imports import advice_on
+from verl_lite.utils.open_files import allow_more_open_files
+from verl_lite.utils.redaction import redact
+from verl_lite.utils.streams import forgive_lost_output
 
 HEADER_BYTES = 8
+SHOW_STACK = "show stack"
+CANCEL = "cancel"
 STACK_SIGNAL = signal.SIGUSR2
 DRIVER_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 HEARTBEAT_S = 0.1
@@ -35,7 +39,7 @@ LONGEST_REPORT = 20_000
 # Frames of these say nothing about the user's code.
 OUR_FILES = (
     "<frozen importlib",
-    *(str(Path(__file__).parents[1] / part) for part in ("supervisor", "tools", "data_hooks", "reward/function.py")),
+    *(str(Path(__file__).parents[1] / part) for part in ("supervisor", "tools", "data", "reward/function.py")),
 )
 
 current_call: ContextVar[int | None] = ContextVar("current_call", default=None)
@@ -69,7 +73,8 @@ class Channel:
             self.send("idle" if call is None else "running", call)
 
     def receive(self) -> Any:
-        return pickle.loads(self._read(int.from_bytes(self._read(HEADER_BYTES))))
+        size = int.from_bytes(self._read(HEADER_BYTES))
+        return pickle.loads(self._read(size))
 
     def _read(self, size: int) -> bytearray:
         data = bytearray()
@@ -94,13 +99,16 @@ class AnnouncingLoop(asyncio.SelectorEventLoop):
                     channel.announce(None)
                 return super().select(timeout)
 
-        self._channel, self._in_threads, self._beats = channel, set[asyncio.Future[Any]](), False
+        self._channel = channel
+        self._in_threads: dict[asyncio.Future[Any], int] = {}  # The call that each thread's result is for.
+        self._beats = False
         super().__init__(Selector())
         self.set_default_executor(ThreadPoolExecutor(sys.maxsize))  # The supervisor limits the calls.
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
         def announced() -> None:
-            if (call := current_call.get()) is not None:
+            call = current_call.get()
+            if call is not None:
                 self._channel.announce(call)
             callback(*args)
 
@@ -108,7 +116,8 @@ class AnnouncingLoop(asyncio.SelectorEventLoop):
 
     def run_in_executor(self, executor: Any, function: Any, *args: Any) -> "asyncio.Future[Any]":  # type: ignore[override]
         """The driver learns which call a thread works for, also where the user's own code uses `asyncio.to_thread`."""
-        if (call := current_call.get()) is None or not isinstance(executor, ThreadPoolExecutor | None):
+        call = current_call.get()
+        if call is None or not isinstance(executor, ThreadPoolExecutor | None):
             return super().run_in_executor(executor, function, *args)
 
         def announced() -> Any:
@@ -120,17 +129,23 @@ class AnnouncingLoop(asyncio.SelectorEventLoop):
             finally:
                 self._channel.send("thread done", call)
 
-        self._in_threads.add(result := super().run_in_executor(executor, announced))
-        result.add_done_callback(self._in_threads.discard)
+        result = super().run_in_executor(executor, announced)
+        self._in_threads[result] = call
+        result.add_done_callback(self._in_threads.pop)
         if not self._beats:
-            self._beats = bool(self.call_later(HEARTBEAT_S, self._beat))
+            self._beats = True
+            self.call_later(HEARTBEAT_S, self._beat)
         return result
+
+    def has_a_thread_for(self, call: int) -> bool:
+        return call in self._in_threads.values()
 
     def _beat(self) -> None:
         """Silence tells the driver that one thread keeps the GIL."""
-        if self._in_threads:
+        self._beats = bool(self._in_threads)
+        if self._beats:
             self._channel.send("alive")
-        self._beats = bool(self._in_threads and self.call_later(HEARTBEAT_S, self._beat))
+            self.call_later(HEARTBEAT_S, self._beat)
 
 
 async def call_without_blocking(function: Callable[[], Any], thread: ThreadPoolExecutor | None = None) -> Any:
@@ -143,7 +158,10 @@ async def call_without_blocking(function: Callable[[], Any], thread: ThreadPoolE
 
 class Worker:
     def __init__(self, channel: Channel, handler: Handler, loop: AnnouncingLoop, stacks_fd: int) -> None:
-        self._channel, self._handler, self._loop, self._stacks_fd = channel, handler, loop, stacks_fd
+        self._channel = channel
+        self._handler = handler
+        self._loop = loop
+        self._stacks_fd = stacks_fd
         self._tasks: dict[int, asyncio.Task[None]] = {}  # The loop itself holds only weak references.
 
     def serve(self) -> None:
@@ -152,20 +170,24 @@ class Worker:
         asyncio.set_event_loop(self._loop)
         while True:
             self._loop.run_forever()
-            for call, payload in self._channel.receive():
-                if payload is None:
+            for call, order in self._channel.receive():
+                if order == SHOW_STACK:
                     self._write_stack(call)
+                elif order == CANCEL:
+                    self._loop.call_soon(self._cancel, call)  # A task must have begun, or it would never answer.
                 else:
                     self._channel.announce(call)
-                    self._start(call, pickle.loads(payload))
+                    self._start(call, pickle.loads(order))
 
     def _start(self, call: int, payload: Any) -> None:
         try:
             result = self._handler(payload)
             if not inspect.isawaitable(result):
-                return self._channel.send("done", call, result)
+                self._channel.send("done", call, result)
+                return
         except BaseException as error:
-            return self._channel.send("failed", call, describe_error(error))
+            self._channel.send("failed", call, describe_error(error))
+            return
         token = current_call.set(call)
         self._tasks[call] = self._loop.create_task(self._finish(call, result))
         current_call.reset(token)
@@ -176,6 +198,11 @@ class Worker:
         except BaseException as error:
             self._channel.send("failed", call, describe_error(error))
         del self._tasks[call]
+
+    def _cancel(self, call: int) -> None:
+        """A thread cannot be interrupted. Its call stays under way, so that the time limit still watches it."""
+        if call in self._tasks and not self._loop.has_a_thread_for(call):
+            self._tasks[call].cancel()
 
     def _write_stack(self, call: int) -> None:
         """What the call awaits, in faulthandler's form."""
@@ -193,21 +220,25 @@ def main() -> None:
     del sys.argv[1:]
     for descriptor in (channel_fd, lifeline_fd, stacks_fd):
         os.set_inheritable(descriptor, False)
+    os.setsid()  # One kill then reaches the children too, and spares the reaper.
     _live_as_long_as_driver(lifeline_fd)
+    allow_more_open_files()
     forgive_lost_output()
     faulthandler.enable(stacks_fd, all_threads=False)
     faulthandler.register(STACK_SIGNAL, stacks_fd, all_threads=False)
     channel = Channel(channel_fd)
+    channel.send("started", detail=os.getpid())
     program: Program = channel.receive()
     loop = AnnouncingLoop(channel)
     asyncio.set_event_loop(loop)  # A tool may build a client for it while it is imported.
     try:
         handler, facts = program.load()
+    except UnusableProgramError as error:
+        channel.send("unusable", detail=str(error))
+        return
     except BaseException as error:
-        is_plain = isinstance(error, UnusableProgramError)
-        return channel.send(
-            "unusable", detail=str(error) if is_plain else f"importing the file {describe_error(error)}"
-        )
+        channel.send("unusable", detail=f"importing the file {describe_error(error)}")
+        return
     channel.send("ready", detail=facts)
     Worker(channel, handler, loop, stacks_fd).serve()
 
@@ -240,5 +271,5 @@ def describe_error(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     theirs = [entry for entry in report.stack if not entry.filename.startswith(OUR_FILES)]
     report.stack[:] = [entry for entry in theirs if not entry.filename.endswith("concurrent/futures/thread.py")]
-    text = "".join(report.format()).rstrip()[:LONGEST_REPORT]
+    text = redact("".join(report.format())).rstrip()[:LONGEST_REPORT]
     return f"raised {type(error).__name__}:\n{text}{advice_on(error)}"

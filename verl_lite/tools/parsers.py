@@ -1,62 +1,24 @@
-"""Finds the tool calls in a turn's text. Each format is a response template, which transformers applies."""
+"""Finds the tool calls in a turn's text."""
 
-import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from transformers.utils.chat_parsing import parse_response
-
+from verl_lite import registry
+from verl_lite.reward.results import plain
 from verl_lite.tools.calls import UNKNOWN, Schema, ToolCall
+from verl_lite.tools.formats import FORMATS, Format
+from verl_lite.tools.reasoning import HEADERS, open_mark, skip_reasoning, without_marks
+from verl_lite.tools.response_template import apply_response_template
+from verl_lite.tools.schemas import parameters_of
+from verl_lite.tools.syntax import Cursor
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
-UNREADABLE = ToolCall.read(None)
-UNCLOSED = ToolCall(UNKNOWN, error=f"The call does not end with {CLOSE}.")
-REASONING_START = "<think>"
-BLOCKS = re.compile(r"<think>.*?(?:</think>|\Z)|<tool_call>.*?(?:</tool_call>|\Z)|</think>", re.DOTALL)
-LLAMA_CALL = re.compile(r'<\|python_tag\|>|^\s*(?=\{\s*"(?:name|type)"\s*:.*"(?:parameters|arguments)"\s*:)', re.DOTALL)
-
-TEXT = {"content": "text", "content_args": {"strip": False}, "repeats": True}
-JSON = {"content": "json", "content_args": {"allow_non_json": True}, "repeats": True}
-NAMED = {"transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}}
-
-
-def _tagged_call(name: str, argument: str) -> dict[str, Any]:
-    body = {"content": "xml-inline", "content_args": {"tag_pattern": argument}, "repeats": True}
-    return {"open_pattern": OPEN + name, "close": CLOSE} | body | NAMED
-
-
-FIELDS: dict[str, dict[str, Any]] = {
-    "hermes": {"content": TEXT, "tool_calls": {"open": OPEN, "close": CLOSE} | JSON},
-    "qwen3_coder": {
-        "content": TEXT,
-        "tool_calls": _tagged_call(
-            r"\s*<function=(?P<name>[^<>\s]+)>", r"<parameter=(?P<key>[^<>\s]+)>\n?(?P<value>.*?)\n?</parameter>"
-        ),
-    },
-    "glm": {
-        "content": TEXT,
-        "tool_calls": _tagged_call(
-            r"\s*(?P<name>[\w.-]+)(?=\s*<)",
-            r"<arg_key>(?P<key>[^<>]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
-        ),
-    },
-    "gpt-oss": {
-        "content": {"open_pattern": r"<\|channel\|>\w+<\|message\|>", "close": "<|end|>"} | TEXT,
-        "tool_calls": {
-            "open_pattern": r"to=(?:functions\.)?(?P<name>[\w.-]+).{0,80}?<\|message\|>",
-            "close": "<|call|>",
-        }
-        | JSON
-        | NAMED,
-    },
-}
+USUAL_OPENING = re.compile("<tool_call>")
 
 
 @dataclass(frozen=True)
 class ParsedTurn:
-    """`content` is the turn without its calls."""
+    """`content` is the turn without the calls that could be read."""
 
     content: str
     calls: list[ToolCall]
@@ -73,63 +35,64 @@ class Parser:
     opening: str = ""
     response_template: dict[str, Any] | None = None
 
-    def parse(self, text: str, schemas: list[Schema]) -> ParsedTurn:
-        before, answer, after = self.split_reasoning(text)
+    @property
+    def is_ours(self) -> bool:
+        """Our own formats are read in linear time. Any other parser runs in a supervised process."""
+        return self.format in FORMATS
+
+    def split_off_reasoning(self, text: str, before: str) -> tuple[str | None, str]:
+        """The turn's reasoning, or None if it has none, and the rest. A mark inside a call's argument is text."""
+        opening = FORMATS[self.format].opening if self.is_ours else USUAL_OPENING
+        end, _ = skip_reasoning(text, 0, open_mark(before), opening)
+        return without_marks(text[:end]) if end else None, text[end:]
+
+    def parse(self, text: str, schemas: list[Schema], before: str | None = None) -> ParsedTurn:
+        """`before` is the text that precedes the turn, where that may differ from `opening`."""
+        opened = open_mark(self.opening if before is None else before)
+        if self.is_ours:
+            return _read_calls(text, opened, FORMATS[self.format], schemas)
+        start, _ = skip_reasoning(text, 0, opened, USUAL_OPENING)
+        if self.format != "tokenizer":
+            return ParsedTurn(text, _call_the_users(self.format, text[start:]))
+        assert self.response_template is not None
         try:
-            content, calls = self._parse(answer, schemas)
+            content, calls = apply_response_template(self.response_template, text[start:], self.opening, schemas)
         except (ValueError, KeyError, RecursionError):
-            content, calls = answer, [UNREADABLE]
-        return ParsedTurn((before + content + after).rstrip(), calls)
-
-    def split_reasoning(self, text: str) -> tuple[str, str, str]:
-        """The reasoning, the answer, and any reasoning after a call. Only calls in the answer are meant to be made."""
-        opened = REASONING_START * self.opening.rstrip().endswith(REASONING_START)
-        start, end, has_called = 0, len(text), False
-        for block in BLOCKS.finditer(opened + text):
-            if block[0].startswith(OPEN):
-                has_called = True
-            elif has_called:
-                end = block.start() - len(opened)
-                break
-            else:
-                start = block.end() - len(opened)
-        return text[:start], text[start:end], text[end:]
-
-    def _parse(self, text: str, schemas: list[Schema]) -> tuple[str, list[ToolCall]]:
-        if self.format == "llama3_json":
-            return _parse_llama(text)
-        if self.format == "tokenizer":
-            opening = self.opening.rstrip().removesuffix(REASONING_START)
-            message = parse_response(text, self.response_template, prefix=opening, tools=schemas)
-            return message.get("content", ""), list(map(ToolCall.read, message.get("tool_calls", ())))
-        template = {"start_anchor": "unused", "fields": FIELDS[self.format]}
-        message = parse_response(text, template, prefix="", tools=schemas)
-        content, calls = "".join(message.get("content", ())), list(map(_read, message.get("tool_calls", ())))
-        if self.format != "gpt-oss":
-            if calls and text.rfind(OPEN) > text.rfind(CLOSE) and OPEN not in content:
-                calls[-1] = UNCLOSED
-            if OPEN in content or (OPEN in text and not calls):
-                calls.append(UNREADABLE)
-        return content, calls
+            return ParsedTurn(text, [ToolCall.read(None)])
+        return ParsedTurn((text[:start] + content).rstrip(), calls)
 
 
-def _parse_llama(text: str) -> tuple[str, list[ToolCall]]:
-    """A call has no markup of its own. It is a JSON object that starts the turn."""
-    if not (start := LLAMA_CALL.search(text)):
-        return text, []
-    calls, rest = list[ToolCall](), text[start.end() :].strip()
-    while not calls or rest.startswith("{"):
-        value, end = json.JSONDecoder().raw_decode(rest)
-        calls.append(_read(value))
-        rest = rest[end:].lstrip("; \n")
-    return text[: start.start()], calls
+def _read_calls(text: str, opened: str, format: Format, schemas: list[Schema]) -> ParsedTurn:
+    """Reading ends at a broken call. Beyond it, nobody can tell a call from the text of an argument."""
+    tools = {schema["function"]["name"]: parameters_of(schema) for schema in schemas}
+    cursor = Cursor(text)
+    calls: list[ToolCall] = []
+    content = []
+    content_start = 0
+    while True:
+        _, start = skip_reasoning(text, cursor.position, opened, format.opening)
+        if start == len(text):
+            break
+        opened = ""
+        cursor.position = start
+        try:
+            found = format.read(cursor, tools)
+        except (ValueError, OverflowError, RecursionError) as error:
+            reason = error if isinstance(error, ValueError) else "a value is too large or nested too deep"
+            calls.append(ToolCall(UNKNOWN, error=f"The call could not be read: {reason}."))
+            break
+        if found:
+            calls += found
+            content.append(text[content_start:start])
+            content_start = cursor.position
+        else:
+            cursor.position = start + 1
+    content.append(text[content_start:])
+    return ParsedTurn(HEADERS.sub("", "".join(content)).rstrip(), calls)
 
 
-def _read(value: Any) -> ToolCall:
-    """Some models write the arguments as OpenAI's API does, as JSON inside a string."""
-    if isinstance(value, dict) and isinstance(value.get("function"), dict):
-        value = value["function"]
-    if isinstance(value, dict) and isinstance(value.get("arguments"), str):
-        with suppress(ValueError):
-            value = value | {"arguments": json.loads(value["arguments"])}
-    return ToolCall.read(value)
+def _call_the_users(name: str, text: str) -> list[ToolCall]:
+    found = registry.tool_parsers[name](text)
+    if not isinstance(found, list | tuple | None):
+        raise TypeError(f"A parser must return a list of calls, not a {type(found).__name__}")
+    return [ToolCall.read(plain(call)) for call in found or ()]

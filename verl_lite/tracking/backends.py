@@ -16,7 +16,7 @@ from verl_lite.config.keys import FIELDS, value_in
 from verl_lite.config.schema import Config
 from verl_lite.config.secrets import shareable
 from verl_lite.config.sources import holds_secret
-from verl_lite.redaction import one_line, redact
+from verl_lite.utils.redaction import one_line, redact
 
 Sample = dict[str, Any]
 Outcome = Literal["finished", "failed", "stopped"]
@@ -27,6 +27,9 @@ logger = logging.getLogger("verl_lite")
 
 
 class Backend(Protocol):
+    def rewind(self, step: int) -> None:
+        """This step and those after it are going to be logged again. Most services cannot forget them."""
+
     def log(self, step: int, metrics: dict[str, float]) -> None: ...
 
     def log_generations(self, step: int, samples: list[Sample]) -> None: ...
@@ -34,12 +37,13 @@ class Backend(Protocol):
     def close(self, outcome: Outcome) -> None: ...
 
 
-class FileBackend:
+class FileBackend(Backend):
     """verl's format: a line of {"step": N, "data": {...}} for each step."""
 
     def __init__(self, config: Config, run_dir: Path) -> None:
         path = run_dir / "file_logger.jsonl"
-        if root := os.environ.get("VERL_FILE_LOGGER_ROOT"):
+        root = os.environ.get("VERL_FILE_LOGGER_ROOT")
+        if root:
             path = Path(root, config.trainer.project_name, f"{config.trainer.experiment_name}.jsonl")
         self._path = Path(os.environ.get("VERL_FILE_LOGGER_PATH") or path).expanduser()
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -56,11 +60,18 @@ class FileBackend:
         """Nothing is held open."""
 
 
-class TensorBoardBackend:
+class TensorBoardBackend(Backend):
     def __init__(self, config: Config, run_dir: Path) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self._writer = SummaryWriter(os.environ.get("TENSORBOARD_DIR") or str(run_dir / "tensorboard"))
+
+    def rewind(self, step: int) -> None:
+        """This is the event that `purge_step` writes. A restart needs it too, when the writer is already open."""
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        assert self._writer.file_writer is not None
+        self._writer.file_writer.add_event(Event(session_log=SessionLog(status=SessionLog.START)), step)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():
@@ -77,11 +88,12 @@ class TensorBoardBackend:
         self._writer.close()
 
 
-class WandbBackend:
+class WandbBackend(Backend):
     STEP = "training/global_step"
     UPLOAD_TIMEOUT_S = 25
 
     def __init__(self, config: Config, run_dir: Path) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
         self._table = wandb.Table
@@ -94,9 +106,8 @@ class WandbBackend:
         id_file = run_dir / "wandb_run_id.txt"
         run_id = os.environ.get("WANDB_RUN_ID") or _resumed_id(config, id_file) or uuid.uuid4().hex[:12]
         # wandb's metadata includes the command line.
-        private = (
-            {"x_disable_meta": True} if any(holds_secret(word) or redact(word) != word for word in sys.argv) else {}
-        )
+        has_secret = any(holds_secret(word) or redact(word) != word for word in sys.argv)
+        private = {"x_disable_meta": True} if has_secret else {}
         self._run = wandb.init(
             project=one_line(config.trainer.project_name),
             name=one_line(config.trainer.experiment_name),
@@ -123,8 +134,9 @@ class WandbBackend:
         self._run.finish(exit_code={"finished": 0, "failed": 1, "stopped": 255}[outcome])  # It shows 255 as killed.
 
 
-class MlflowBackend:
+class MlflowBackend(Backend):
     def __init__(self, config: Config, run_dir: Path) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         from mlflow import MlflowClient, entities
 
         self._entities = entities
@@ -148,7 +160,8 @@ class MlflowBackend:
         return True
 
     def _create_run(self, config: Config, artifacts: str | None) -> str:
-        project, name = one_line(config.trainer.project_name), one_line(config.trainer.experiment_name)
+        project = one_line(config.trainer.project_name)
+        name = one_line(config.trainer.experiment_name)
         known = self._client.get_experiment_by_name(project)
         experiment_id = known.experiment_id if known else self._client.create_experiment(project, artifacts)
         run_id = self._client.create_run(experiment_id, run_name=name).info.run_id
@@ -163,7 +176,8 @@ class MlflowBackend:
         self._client.log_batch(self._run_id, metrics=batch)
 
     def log_generations(self, step: int, samples: list[Sample]) -> None:
-        text, name = json.dumps(samples, indent=2), f"{GENERATIONS}/step_{step}.json"
+        text = json.dumps(samples, indent=2)
+        name = f"{GENERATIONS}/step_{step}.json"
         if self._artifacts is None:
             self._client.log_text(self._run_id, text, name)
         else:  # The database of a copied run folder still names the original's folder, and MLflow would write there.

@@ -10,9 +10,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from verl_lite.jsonl import Row, read_rows
-from verl_lite.redaction import one_line, redact
-from verl_lite.streams import on_a_terminal, write_line
+from verl_lite.utils.jsonl import Row, read_rows
+from verl_lite.utils.redaction import one_line, redact
+from verl_lite.utils.streams import on_a_terminal, write_line
 
 SHOWN = {
     "reward": "critic/score/mean",
@@ -27,7 +27,8 @@ ANSWER_WIDTH = 60
 
 class Console:
     def __init__(self, total_steps: int, shows_steps: bool) -> None:
-        self._total_steps, self._shows_steps = total_steps, shows_steps
+        self._total_steps = total_steps
+        self._shows_steps = shows_steps
         self._bar: tqdm[Any] | None = None
         self._started = time.monotonic()
         self._step_seconds: list[float] = []
@@ -42,15 +43,19 @@ class Console:
             write_line(text, sys.stdout)
 
     def show_step(self, step: int, metrics: dict[str, float]) -> None:
-        self._has_trained |= "timing_s/step" in metrics
-        if self._shows_steps and "timing_s/step" in metrics:
-            self._show_training(step, metrics)
-        if core := _core_metrics(metrics):
+        if "timing_s/step" in metrics:
+            self._has_trained = True
+            if self._shows_steps:
+                self._show_training(step, metrics)
+        core = _core_metrics(metrics)
+        if core:
             self._validation = {"step": step} | metrics
-            self.print(f"validation at step {step}  " + "  ".join(f"{name} {v:.3f}" for name, v in core.items()))
+            figures = "  ".join(f"{name} {value:.3f}" for name, value in core.items())
+            self.print(f"validation at step {step}  {figures}")
 
     def remember_answers(self, questions: list[str], answers: list[dict[str, Any]]) -> None:
-        self._questions, self._answers = questions, answers
+        self._questions = questions
+        self._answers = answers
 
     def show_summary(self, run: Path, checkpoint: Path | None) -> None:
         self.close()
@@ -70,9 +75,11 @@ class Console:
     def _before_and_after(self, run: Path) -> list[str]:
         """The first validation is read from the run folder, because an earlier launch may have made it."""
         start = next(filter(_core_metrics, read_rows(run / "metrics.jsonl")), self._validation)
-        if (step := start["step"]) >= self._validation["step"]:
+        step = start["step"]
+        if step >= self._validation["step"]:
             return []
-        first, last = _core_metrics(start), _core_metrics(self._validation)
+        first = _core_metrics(start)
+        last = _core_metrics(self._validation)
         since = f" (since step {step})" if step else ""
         lines = [f"  {name}: {first[name]:.3f} -> {last[name]:.3f}{since}" for name in first if name in last]
         earlier = (row for row in read_rows(run / "samples.jsonl") if (row["step"], row["split"]) == (step, "val"))

@@ -12,8 +12,6 @@ from pathlib import Path
 from verl_lite.config.schema import Config
 from verl_lite.config.secrets import remember_secrets
 from verl_lite.errors import ConfigError
-from verl_lite.progress import report_progress
-from verl_lite.redaction import one_line, redact_values
 from verl_lite.tracking.backends import (
     Backend,
     FileBackend,
@@ -23,6 +21,8 @@ from verl_lite.tracking.backends import (
     TensorBoardBackend,
     WandbBackend,
 )
+from verl_lite.utils.progress import report_progress
+from verl_lite.utils.redaction import one_line, redact_values
 
 BACKENDS: dict[str, Callable[[Config, Path], Backend]] = {
     "file": FileBackend,
@@ -31,21 +31,39 @@ BACKENDS: dict[str, Callable[[Config, Path], Backend]] = {
     "mlflow": MlflowBackend,
 }
 PATIENCE_S = 30.0  # For all backends to start, and again to finish.
+WANDB_FORBIDS = "/\\#?%:"
+WANDB_LONGEST_PROJECT = 128
 
 logger = logging.getLogger("verl_lite")
 
 
 def check_loggers(config: Config) -> None:
-    """Refuse a logger whose package is missing, without importing any."""
+    """Refuse a logger whose package is missing, or that would refuse the run's names, without importing any."""
     packages = {"tensorboard": ["tensorboard"], "wandb": ["wandb"], "mlflow": ["mlflow"]}
     if (os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:").startswith("sqlite:"):
         packages["mlflow"] += ["sqlalchemy", "alembic"]
-    lacking = {name: [p for p in packages.get(name, []) if find_spec(p) is None] for name in config.trainer.logger}
-    if extras := [name for name in lacking if lacking[name]]:
-        missing = ", ".join(package for name in extras for package in lacking[name])
+    extras = []
+    missing = []
+    for name in dict.fromkeys(config.trainer.logger):
+        absent = [package for package in packages.get(name, []) if find_spec(package) is None]
+        if absent:
+            extras.append(name)
+            missing += absent
+    if missing:
         raise ConfigError(
-            f"trainer.logger needs packages that are not installed: {missing}.\n"
+            f"trainer.logger needs packages that are not installed: {', '.join(missing)}.\n"
             f'Run `pip install ".[{",".join(extras)}]"`, or set trainer.logger=[console].'
+        )
+    if "wandb" in config.trainer.logger:
+        _check_wandb_project(one_line(config.trainer.project_name))
+
+
+def _check_wandb_project(name: str) -> None:
+    allowed = "".join("-" if character in WANDB_FORBIDS else character for character in name)[:WANDB_LONGEST_PROJECT]
+    if allowed != name:
+        raise ConfigError(
+            f"wandb refuses trainer.project_name={name}. A project's name has at most {WANDB_LONGEST_PROJECT} "
+            f"characters, and none of {' '.join(WANDB_FORBIDS)}\n    trainer.project_name='{allowed}'"
         )
 
 
@@ -58,6 +76,11 @@ class Loggers:
         self._feeders = [_Feeder(name, config, run_dir.absolute()) for name in names]
         self._wait_for(lambda feeder: feeder.started, "has not started; it will catch up if it does")
 
+    def rewind(self, step: int) -> None:
+        """Training goes on at this step, so what an earlier attempt logged from there on no longer counts."""
+        for feeder in self._feeders:
+            feeder.jobs.put(lambda backend: backend.rewind(step))
+
     def log(self, step: int, metrics: dict[str, float]) -> None:
         values = {one_line(name): float(value) for name, value in metrics.items() if value is not None}
         for feeder in self._feeders:
@@ -66,7 +89,9 @@ class Loggers:
     def log_generations(self, step: int, samples: list[Sample]) -> None:
         """Each sample has the keys `input`, `output` and `score`."""
         copies = redact_values(samples)
-        for feeder in self._feeders if copies else []:
+        if not copies:
+            return
+        for feeder in self._feeders:
             feeder.jobs.put(lambda backend: backend.log_generations(step, copies))
 
     def close(self, outcome: Outcome = "finished") -> None:
@@ -89,7 +114,8 @@ class _Feeder:
     def __init__(self, name: str, config: Config, run_dir: Path) -> None:
         self.name = name
         self.jobs: queue.SimpleQueue[Callable[[Backend], None] | None] = queue.SimpleQueue()
-        self.started, self.finished = threading.Event(), threading.Event()
+        self.started = threading.Event()
+        self.finished = threading.Event()
         self._warned = False
         threading.Thread(target=self._feed, args=(config, run_dir), name=f"{name}-logger", daemon=True).start()
 

@@ -27,7 +27,8 @@ Answers = Sequence[Answer]
 
 def summarize(prompts: Sequence[Answers], n: int, threshold: float) -> dict[str, Any]:
     """The standard error is None for a single prompt."""
-    means, every = [mean_of(answers) for answers in prompts], [one for answers in prompts for one in answers]
+    means = [mean_of(answers) for answers in prompts]
+    every = [one for answers in prompts for one in answers]
     summary: dict[str, Any] = {"mean": fmean(means), "stderr": standard_error(means)}
     for k in pass_sizes(n):
         summary[f"pass@{k}"] = fmean(pass_at(k, [one.value >= threshold for one in answers]) for answers in prompts)
@@ -74,7 +75,8 @@ def standard_error(values: Sequence[float]) -> float | None:
 def paired_difference(first: Sequence[float], second: Sequence[float]) -> dict[str, Any]:
     """The mean of `second` less `first`, with Student's 95% interval."""
     differences = [after - before for before, after in zip(first, second, strict=True)]
-    mean, error = fmean(differences), standard_error(differences)
+    mean = fmean(differences)
+    error = standard_error(differences)
     margin = None if error is None else error * _t_quantile(len(differences) - 1)
     interval = None if margin is None else [mean - margin, mean + margin]
     return {"difference": mean, "stderr": error, "interval": interval, "prompts": len(differences)}

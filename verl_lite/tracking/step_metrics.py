@@ -11,6 +11,8 @@ Arguments = ParamSpec("Arguments")
 
 
 class StepMetrics(dict[str, float]):
+    """A step's metrics by name. A phase that runs several times adds up its time."""
+
     def add(self, name: str, amount: float) -> None:
         self[name] = self.get(name, 0) + amount
 

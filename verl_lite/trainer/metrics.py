@@ -1,113 +1,143 @@
 """A step's metrics, under verl's names."""
 
+import time
+from collections import defaultdict
 from math import prod
+from statistics import fmean
 
 import numpy as np
 
 from verl_lite.batch import Batch
 from verl_lite.config.schema import Config
-from verl_lite.preflight.context import RunContext
+from verl_lite.episodes.episode import Episode
+from verl_lite.episodes.interaction import Interaction
+from verl_lite.episodes.router import Usage
+from verl_lite.rollout.interface import KEPT_COUNT, VERSIONS
 
 # These come from the workers already weighted. The other statistics are means over the tokens that were trained on.
 LOSSES = ("pg_loss", "kl_loss", "vf_loss", "router_aux_loss", "distillation/loss")
-LARGEST_METRIC = float(np.finfo(np.float32).max)  # Loggers store fp32, and a mean of larger values could overflow.
+# Loggers store fp32, and a mean of larger values could overflow.
+LARGEST_METRIC = float(np.finfo(np.float32).max)
 
 
 def update_metrics(result: Batch, mini: Batch) -> dict[str, float]:
-    sums = {name: float(col.sum(dtype=float)) for name, col in result.columns.items() if isinstance(col, np.ndarray)}
+    """`result` holds each row's sums, from one update on `mini`."""
     tokens = max(int(mini["tokens"].sum()), 1)
-    means = {name: total if name in LOSSES else total / tokens for name, total in sums.items()}
-    unclipped = {"pg_clipfrac": 0.0, "pg_clipfrac_lower": 0.0} if "pg_loss" in sums else {}
-    loads = {name: value for name, value in result.meta.items() if name.startswith("expert_load/")}
-    return unclipped | means | loads | {"grad_norm": result.meta["grad_norm"]}
-
-
-def policy_metrics(outputs: Batch, batch: Batch) -> dict[str, float]:
-    """The entropy, and how far the trainer is from the rollout that drew these tokens."""
-    mask = batch["loss_mask"]
-    trainer, rollout = outputs["log_probs"].where(mask), batch["rollout_log_probs"].where(mask)
-    slabs = [(ours.values, theirs.values) for ours, theirs in zip(trainer.slabs(), rollout.slabs(), strict=True)]
-    metrics = {"actor/entropy": float(outputs["entropy"].where(mask).values.mean())}
-    for name, scale in (("probs", np.exp), ("log_probs", np.asarray)):
-        gaps = (np.abs(scale(ours) - scale(theirs)) for ours, theirs in slabs)
-        sums, peaks = np.array([(gap.sum(), gap.max(initial=0)) for gap in gaps], float).T
-        metrics[f"training/rollout_{name}_diff_mean"] = float(sums.sum() / len(trainer.values))
-        metrics[f"training/rollout_{name}_diff_max"] = float(peaks.max())
+    metrics = {"pg_clipfrac": 0.0, "pg_clipfrac_lower": 0.0} if "pg_loss" in result else {}
+    for name, sums in result.columns.items():
+        total = float(sums.sum(dtype=float))
+        metrics[name] = total if name in LOSSES else total / tokens
+    metrics |= {
+        name: value for name, value in result.meta.items() if name.startswith(("expert_load/", "router_replay/"))
+    }
+    metrics["grad_norm"] = result.meta["grad_norm"]
     return metrics
 
 
-def batch_metrics(batch: Batch, context: RunContext) -> dict[str, float]:
-    config, mask = context.config, batch["loss_mask"]
-    names = ["advantages", "returns", *["values"] * config.uses_critic]
-    per_token = {name: batch[name].where(mask).values for name in names}
-    spreads = {f"critic/{name}": values for name, values in per_token.items()}
-    spreads |= {"critic/score": batch["score"], "critic/rewards": batch["reward"]}
-    metrics = {f"reward/{name}": float(np.nanmean(values)) for name, values in numeric_extras(batch).items()}
-    for name, limit in (("prompt", config.data.max_prompt_length), ("response", config.data.max_response_length)):
-        lengths = spreads[f"{name}_length"] = batch[f"{name}_ids"].lengths
-        metrics[f"{name}_length/clip_ratio"] = float((lengths == limit).mean())
-    metrics["perf/total_num_tokens"] = int(spreads["prompt_length"].sum() + spreads["response_length"].sum())
-    if context.inputs.agent:
-        spreads["response_length"] = mask.where(mask).lengths
-        metrics |= episode_metrics(batch)
-    metrics |= spreads_of(spreads)
-    if unknown := int((batch["response_ids"].values >= context.vocabulary_size).sum()):
-        metrics["response/unknown_tokens"] = unknown
-    if config.uses_critic:
-        unexplained = (per_token["returns"] - per_token["values"]).var()
-        metrics["critic/vf_explained_var"] = float(1 - unexplained / (per_token["returns"].var() + 1e-5))
+def episode_metrics(episodes: list[Episode], config: Config) -> dict[str, float]:
+    """The reward's components, and the lengths of prompts and responses."""
+    components = numeric_extras([episode.score.extras for episode in episodes])
+    metrics = {f"reward/{name}": float(np.nanmean(values)) for name, values in components.items()}
+
+    prompt_lengths = np.array([len(episode.prompt.ids) for episode in episodes])
+    response_lengths = np.array([episode.sampled_tokens for episode in episodes])
+    metrics |= spreads_of({"prompt_length": prompt_lengths, "response_length": response_lengths})
+    metrics["prompt_length/clip_ratio"] = float((prompt_lengths == config.data.max_prompt_length).mean())
+    metrics["response_length/clip_ratio"] = float((response_lengths == config.data.max_response_length).mean())
+    sequences = [sequence for episode in episodes for sequence in episode.sequences]
+    metrics["perf/total_num_tokens"] = sum([len(one.context) + len(one.tokens) for one in sequences])
+
+    if config.kept_width:
+        counts = np.concatenate([one.columns[KEPT_COUNT][one.loss_mask] for one in sequences])
+        metrics["kept_tokens/mean"] = float(counts.sum() / max(1, np.count_nonzero(counts)))
+        metrics["kept_tokens/overflow_ratio"] = float((counts == 0).mean())
+
+    records = [episode.interaction for episode in episodes if episode.interaction]
+    if records:
+        metrics["response_length/clip_ratio"] = fmean(one.finish_reason == "length" for one in episodes)
+        metrics["episodes/max_turns_ratio"] = fmean(one.finish_reason == "max_turns" for one in episodes)
+        metrics |= _turn_metrics(records) | _tool_metrics(records)
+    if config.actor_rollout_ref.rollout.multi_turn.agent.is_on:
+        metrics |= spreads_of({"episodes/sequences": np.array([len(episode.sequences) for episode in episodes])})
     return metrics
 
 
-def episode_metrics(batch: Batch) -> dict[str, float]:
-    """For runs with tools or an environment."""
-    records, endings = (
-        [one.interaction for one in batch["trajectory"]],
-        [one.finish_reason for one in batch["trajectory"]],
-    )
-    names = ("num_turns", "seconds", "calls", "failed_calls", "cut_results", "restarts")
-    turns, seconds, calls, failed, cut, restarts = (np.array([getattr(one, name) for one in records]) for name in names)
+def _turn_metrics(records: list[Interaction]) -> dict[str, float]:
+    turns = np.array([record.num_turns for record in records])
+    seconds = np.array([record.seconds for record in records])
     metrics = spreads_of({"num_turns": turns, "training/num_turns": turns, "timing_s/agent_loop/tool_calls": seconds})
-    metrics["response_length/clip_ratio"] = endings.count("length") / len(batch)
-    metrics["episodes/max_turns_ratio"] = endings.count("max_turns") / len(batch)
-    metrics["episodes/restarted"] = int(np.count_nonzero(restarts))
-    if any(record.has_tools for record in records):
-        metrics["tools/call_frequency"] = float(calls.mean())
-        metrics["tools/failure_frequency"] = float(failed.sum() / max(calls.sum(), 1))
-        metrics["tools/truncation_frequency"] = float(cut.sum() / max(calls.sum(), 1))
+    metrics["episodes/restarted"] = sum(record.restarts > 0 for record in records)
+    for cause in ("max_turn_length", "overflow"):
+        metrics[f"episodes/{cause}_ratio"] = fmean(record.ended_by == cause for record in records)
     return metrics
 
 
-def staleness_metrics(batch: Batch, step: int) -> dict[str, float]:
-    """A trajectory's staleness counts from its newest token, and its worst staleness from its oldest."""
-    oldest, newest = batch["oldest_version"], batch["newest_version"]
+def _tool_metrics(records: list[Interaction]) -> dict[str, float]:
+    """A tool's or an environment's own metric is the mean over the calls that gave it."""
+    reported = defaultdict[str, list[float]](list)
+    for record in records:
+        for name, value in record.tool_metrics:
+            reported[f"tools/{name}"].append(value)
+        for name, value in record.environment_metrics:
+            reported[f"environment/{name}"].append(value)
+    metrics = {name: fmean(values) for name, values in reported.items()}
+    if any(record.has_tools for record in records):
+        calls = sum(record.calls for record in records)
+        metrics["tools/call_frequency"] = calls / len(records)
+        metrics["tools/failure_frequency"] = sum(record.failed_calls for record in records) / max(calls, 1)
+        metrics["tools/truncation_frequency"] = sum(record.cut_results for record in records) / max(calls, 1)
+    return metrics
+
+
+def staleness_metrics(episodes: list[Episode], step: int) -> dict[str, float]:
+    """An episode's staleness counts from its newest token, and its worst staleness from its oldest."""
+    oldest = np.array([min(one.columns[VERSIONS][0] for one in episode.sequences) for episode in episodes])
+    newest = np.array([max(one.columns[VERSIONS][-1] for one in episode.sequences) for episode in episodes])
     series = {"spans": newest - oldest + 1, "staleness": step - 1 - newest, "staleness_worst": step - 1 - oldest}
     return spreads_of({f"training/off_policy/trajectory_{name}": values for name, values in series.items()})
 
 
-def pace_metrics(metrics: dict[str, float], config: Config, step: int, epoch: int) -> dict[str, float]:
-    seconds, trainer = metrics["timing_s/step"], config.trainer
-    devices = trainer.world_size + trainer.v1.is_separate * prod(config.rollout_layout)
-    return {
-        "perf/time_per_step": seconds,
-        "perf/throughput": metrics["perf/total_num_tokens"] / seconds / devices,
-        "training/global_step": step,
-        "training/epoch": epoch,
+def pace_metrics(step_metrics: dict[str, float], usage: Usage, config: Config) -> dict[str, float]:
+    """How fast the step and its rollout went. `usage` is the rollout's work during the step."""
+    mode = config.trainer.v1
+    step_seconds = step_metrics["timing_s/step"]
+    gen_seconds = step_metrics.get("timing_s/gen", 0.0)
+    devices = config.trainer.world_size + (prod(config.rollout_layout) if mode.is_separate else 0)
+    generating_seconds = step_seconds if mode.is_async else gen_seconds
+    rollout_worker_seconds = 0.0 if mode.is_separate else usage.longest_seconds
+    metrics = {
+        "timing_s/gen": gen_seconds,
+        "timing_s/update_weights": step_metrics.get("timing_s/update_weights", 0.0),
+        "perf/peak_memory_gb/gen": usage.peak_memory_gb,
+        "perf/worker_seconds": step_metrics.get("perf/worker_seconds", 0.0) + rollout_worker_seconds,
+        "perf/generated_tokens_per_second": step_metrics["perf/generated_tokens"] / generating_seconds,
+        "perf/time_per_step": step_seconds,
+        "perf/throughput": step_metrics["perf/total_num_tokens"] / step_seconds / devices,
     }
+    if usage.unknown_tokens:
+        metrics["response/unknown_tokens"] = usage.unknown_tokens
+    if mode.is_async:
+        metrics["perf/idle_share/trainer"] = (gen_seconds + step_metrics["timing_s/reward"]) / step_seconds
+        metrics["perf/idle_share/rollout"] = max(0, 1 - usage.mean_seconds / (time.perf_counter() - usage.start))
+    return metrics
 
 
 def spreads_of(series: dict[str, np.ndarray]) -> dict[str, float]:
-    kinds = ("mean", "max", "min")
-    return {f"{name}/{kind}": float(getattr(values, kind)()) for name, values in series.items() for kind in kinds}
+    metrics = {}
+    for name, values in series.items():
+        metrics[f"{name}/mean"] = float(values.mean())
+        metrics[f"{name}/max"] = float(values.max())
+        metrics[f"{name}/min"] = float(values.min())
+    return metrics
 
 
-def numeric_extras(batch: Batch) -> dict[str, np.ndarray]:
-    """The reward's other keys that hold numbers, with NaN where a response has none."""
+def numeric_extras(extras_of_episodes: list[dict[str, object]]) -> dict[str, np.ndarray]:
+    """The reward's other keys that hold numbers, with NaN where an episode has none."""
     series: dict[str, np.ndarray] = {}
-    for row, extras in enumerate(batch["extras"]):
+    for number, extras in enumerate(extras_of_episodes):
         for name, value in extras.items():
             if isinstance(value, int | float) and abs(value) <= LARGEST_METRIC:
                 if name not in series:
-                    series[name] = np.full(len(batch), np.nan)
-                series[name][row] = value
+                    series[name] = np.full(len(extras_of_episodes), np.nan)
+                series[name][number] = value
     return series

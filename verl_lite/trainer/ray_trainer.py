@@ -5,7 +5,7 @@ import os
 import socket
 import traceback
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 from verl_lite.config.loading import config_to_yaml
@@ -14,7 +14,6 @@ from verl_lite.config.secrets import has_literal_secret
 from verl_lite.controller import cluster
 from verl_lite.controller.watchdog.driver import DriverWatch
 from verl_lite.episodes.collector import Collector
-from verl_lite.episodes.requests import Requests
 from verl_lite.errors import ClusterError, Failure, RunFailedError, StoppedError, VerlLiteError, WorkerError
 from verl_lite.preflight import run_preflight
 from verl_lite.reward.function import Function
@@ -23,7 +22,6 @@ from verl_lite.run import names
 from verl_lite.run.checkpoints import Checkpoints
 from verl_lite.run.files import checkpoints_in
 from verl_lite.run.manifest import Manifest
-from verl_lite.run.recorder import Recorder
 from verl_lite.run.resuming import changed_settings, report_changes
 from verl_lite.run.run_folder import RunFolder
 from verl_lite.run.state import TrainState
@@ -32,7 +30,9 @@ from verl_lite.trainer.deployment import Deployment
 from verl_lite.trainer.health import add_memory_advice
 from verl_lite.trainer.identity import checkpoint_contents
 from verl_lite.trainer.loop import TrainingLoop, is_finished
+from verl_lite.trainer.recorder import Recorder
 from verl_lite.trainer.restarts import Restarts
+from verl_lite.utils.frozen_heap import frozen_heap
 
 log = logging.getLogger("verl_lite")
 
@@ -40,16 +40,18 @@ log = logging.getLogger("verl_lite")
 class RayPPOTrainer:
     """`RayPPOTrainer(load_config(overrides)).fit()`. The constructor runs the pre-flight, and starts no worker.
 
-    `reward_fn` takes the place of the config's reward function. It is a callable, or a list of them.
+    `reward_fn` takes the place of the config's reward function. Give one callable, or a list of them.
     """
 
     def __init__(self, config: Config, reward_fn: Function | Sequence[Function] = ()) -> None:
         self._preflight = run_preflight(config, (reward_fn,) if callable(reward_fn) else tuple(reward_fn))
         self._context = self._preflight.context
         self.config = self._context.config
+        self._config_yaml = config_to_yaml(self.config)
         self._folder = RunFolder(self.config.trainer)
         self._checkpoints = Checkpoints(self.config, checkpoint_contents(self._context), self._folder)
-        self._stop, self._watch = StopRequest(), DriverWatch(self.config.watchdog)
+        self._stop = StopRequest()
+        self._watch = DriverWatch(self.config.watchdog)
 
     def fit(self) -> dict[str, float]:
         """Train to the end, and return the last step's metrics. Raises a `VerlLiteError` that names the cause."""
@@ -79,7 +81,8 @@ class RayPPOTrainer:
             return recorder.last_metrics
 
     def _train_with_restarts(self, recorder: Recorder) -> None:
-        restarts = self._restarts = Restarts(self.config.trainer.max_restarts, self._stop)
+        restarts = Restarts(self.config.trainer.max_restarts, self._stop)
+        self._restarts = restarts
         while True:
             try:
                 return self._attempt(recorder)
@@ -91,7 +94,8 @@ class RayPPOTrainer:
             except WorkerError as error:
                 if any(error.failure is one for one in restarts.earlier):  # There was no room for a new rollout.
                     raise
-                add_memory_advice(failure := error.failure)
+                failure = error.failure
+                add_memory_advice(failure)
                 if restarts.repeats(failure):
                     failure.message += "\nThis is the second time at this step, so another restart would not help."
                 if not restarts.allows(failure):
@@ -122,59 +126,82 @@ class RayPPOTrainer:
             with self._watch.slow():
                 loop = self._start(recorder, cleanup)
             if loop:
-                loop.run(self._stop, self._watch)
+                with frozen_heap():
+                    loop.run()
 
     def _start(self, recorder: Recorder, cleanup: ExitStack) -> TrainingLoop | None:
         """Returns None where the checkpoint has nothing left to do."""
-        config, folder, trains = self.config, self._folder, not self.config.trainer.val_only
-        path, manifest = self._checkpoints.find() or (None, None)
-        folder.identify(path)
-        state = TrainState.start(config, self._context.inputs.train, manifest.state if manifest else None)
-        if path and manifest and trains:
-            self._note_changes(path, manifest, state)
+        checkpoint, manifest = self._checkpoints.find() or (None, None)
+        self._folder.identify(checkpoint)
+        state = TrainState.start(self.config, self._context.inputs.train, manifest.state if manifest else None)
+        if checkpoint and manifest and not self.config.trainer.val_only:
+            self._note_changes(checkpoint, manifest, state)
             if is_finished(self._context, state) and not state.validation_pending:
-                if folder.ledger.owns(path):
-                    folder.merge_metrics(state.step, manifest.metrics)
-                log.info(
-                    f"{path} is already at the last step. Raise trainer.total_training_steps to go on, or set "
-                    "trainer.resume_mode=disable to start again."
-                )
+                self._report_finished(checkpoint, manifest, state, recorder)
                 return None
-        folder.clear_failure()
+
+        self._folder.clear_failure()
         recorder.loggers()
-        pool = cleanup.enter_context(
-            closing(RewardPool(config.reward, config.env_vars, self._context.inputs.reward_functions))
+        deployment, collector = self._start_workers(checkpoint, state, cleanup)
+        # The folder changes only now, so that a launch that cannot start leaves the earlier run in place.
+        self._take_over_folder(checkpoint, manifest, state, recorder)
+        return TrainingLoop(
+            self._context, state, deployment, collector, self._checkpoints, recorder, self._stop, self._watch
         )
-        deployment = Deployment(self._context, folder, self._restarts, cleanup)
-        if not (folder.path / names.CONFIG).exists():  # An earlier run's stays with its other files for now.
+
+    def _start_workers(
+        self, checkpoint: Path | None, state: TrainState, cleanup: ExitStack
+    ) -> tuple[Deployment, Collector]:
+        pool = RewardPool(self.config.reward, self.config.env_vars, self._context.inputs.reward_functions)
+        cleanup.callback(pool.close)
+        deployment = Deployment(self._context, self._folder, self._restarts, cleanup)
+        if not (self._folder.path / names.CONFIG).exists():  # An earlier run's stays with its other files for now.
             self._write_config()
         deployment.load_models()
-        if path:
-            self._checkpoints.load(deployment.models, path)
-            log.info(f"Resumed from {path}.")
-        requests = Requests(self._context.plan.rollout.engines)
-        generation = deployment.start_generation(requests, state.step, self._watch)
-        collector = Collector(self._context, state.prompts, deployment.models, requests, generation, pool)
+        if checkpoint:
+            self._checkpoints.load(deployment.models, checkpoint)
+            log.info(f"Resumed from {checkpoint}.")
+        rollout = deployment.start_rollout(state.step, self._watch)
+        collector = Collector(self._context, state.prompts, deployment.models, rollout, pool)
         cleanup.callback(collector.close)
-        folder.rewind(path, state.step)  # Only now, so that a launch that cannot start leaves the earlier run in place.
+        return deployment, collector
+
+    def _take_over_folder(
+        self, checkpoint: Path | None, manifest: Manifest | None, state: TrainState, recorder: Recorder
+    ) -> None:
+        folder = self._folder
+        folder.rewind(checkpoint, state.step)
         self._write_config()
-        if trains:
+        if not self.config.trainer.val_only:
             if state.best_step not in checkpoints_in(folder.root):
                 state.forget_best()
             self._checkpoints.write_pointers(state)
+            recorder.loggers().rewind(state.step + 1 if checkpoint else 0)
             if manifest:  # A kill may have come between the checkpoint and its line of metrics.
                 folder.merge_metrics(state.step, manifest.metrics)
         elif folder.path != folder.root:
             log.info(f"The results go to {folder.path}, apart from the training run's.")
-        folder.note("resume" if path else "start", f"From step {state.step}")
-        return TrainingLoop(self._context, state, deployment, collector, self._checkpoints, recorder)
+        folder.note("resume" if checkpoint else "start", f"From step {state.step}")
+
+    def _report_finished(self, checkpoint: Path, manifest: Manifest, state: TrainState, recorder: Recorder) -> None:
+        if self._folder.ledger.owns(checkpoint):
+            self._folder.merge_metrics(state.step, manifest.metrics)
+        log.info(
+            f"{checkpoint} is already at the last step. Raise trainer.total_training_steps to go on, or set "
+            "trainer.resume_mode=disable to start again."
+        )
+        recorder.last_metrics = {"step": state.step} | manifest.metrics
 
     def _note_changes(self, checkpoint: Path, manifest: Manifest, state: TrainState) -> None:
-        if changes := changed_settings(self.config, checkpoint, manifest):
-            log.info(report := report_changes(changes))
+        changes = changed_settings(self.config, checkpoint, manifest)
+        if changes:
+            report = report_changes(changes)
+            log.info(report)
             self._folder.note("changed", report)
         if changes.keys() & {"trainer.best_checkpoint_metric", "trainer.best_checkpoint_mode"}:
             state.forget_best()
+        if any("reward." in key for key in changes):  # The new reward may lack a component that the old one had.
+            state.found_inputs.clear()
 
     def _write_config(self) -> None:
-        self._folder.write_config(config_to_yaml(self.config), private=has_literal_secret(self.config))
+        self._folder.write_config(self._config_yaml, private=has_literal_secret(self.config))

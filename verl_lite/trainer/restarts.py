@@ -12,7 +12,8 @@ class Restarts:
     """Replacing the rollout's workers counts as one, as does starting all workers again."""
 
     def __init__(self, allowed: int, stop: StopRequest) -> None:
-        self._allowed, self._stop = allowed, stop
+        self._allowed = allowed
+        self._stop = stop
         self.earlier: list[Failure] = []
 
     @property

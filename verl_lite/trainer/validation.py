@@ -1,10 +1,11 @@
 """A validation's metrics, under verl's names, and the statistics that `verl-lite eval` reports too."""
 
+from collections import defaultdict
+
 import numpy as np
 
-from verl_lite.batch import Batch
-from verl_lite.batch.partition import rows_by
 from verl_lite.config.schema import Config
+from verl_lite.episodes.episode import Episode, Group, episodes_of
 from verl_lite.tracking.statistics import Answer, summarize
 from verl_lite.trainer.metrics import numeric_extras, spreads_of
 
@@ -12,34 +13,70 @@ from verl_lite.trainer.metrics import numeric_extras, spreads_of
 AnswersBySource = dict[str, dict[str, list[Answer]]]
 
 
-def answers_in(batch: Batch) -> AnswersBySource:
+def answers_in(groups: list[Group]) -> AnswersBySource:
     found: AnswersBySource = {}
-    for trajectory, score, extras in zip(batch["trajectory"], batch["score"].tolist(), batch["extras"], strict=True):
-        value = float(extras["acc"]) if isinstance(extras.get("acc"), int | float) else score
-        length, was_cut_off = int(trajectory.loss_mask.sum()), trajectory.finish_reason == "length"
-        answers = found.setdefault(trajectory.prompt.data_source, {}).setdefault(trajectory.prompt.origin, [])
-        answers.append(Answer(value, score, extras.get("pred"), length, was_cut_off))
+    for episode in episodes_of(groups):
+        by_prompt = found.setdefault(episode.prompt.data_source, {})
+        by_prompt.setdefault(episode.prompt.origin, []).append(_as_answer(episode))
     return found
 
 
-def validation_metrics(batch: Batch, config: Config) -> dict[str, float]:
-    """By data source. The core metric is `acc` where the reward gives one."""
-    n, records = config.actor_rollout_ref.rollout.val_kwargs.n, [one.interaction for one in batch["trajectory"]]
-    metrics = spreads_of({"val-aux/num_turns": np.array([one.num_turns for one in records])}) if records[0] else {}
-    sources = np.array([prompt.data_source for prompt in batch["prompt"]])
-    for source, answers in answers_in(batch).items():
-        part = batch.select("group", "score", "extras").take(np.flatnonzero(sources == source))
-        series, groups = numeric_extras(part) | {"reward": part["score"]}, rows_by(part, "group")
+def _as_answer(episode: Episode) -> Answer:
+    score = episode.score
+    acc = score.extras.get("acc")
+    return Answer(
+        value=float(acc) if isinstance(acc, int | float) else score.value,
+        score=score.value,
+        prediction=score.extras.get("pred"),
+        length=episode.sampled_tokens,
+        was_cut_off=episode.finish_reason == "length",
+    )
+
+
+def validation_metrics(groups: list[Group], config: Config) -> dict[str, float]:
+    """By data source. The core metric is `acc` where the reward gives one, and otherwise the score."""
+    n = config.actor_rollout_ref.rollout.val_kwargs.n
+    turns = [episode.interaction.num_turns for episode in episodes_of(groups) if episode.interaction]
+    metrics = spreads_of({"val-aux/num_turns": np.array(turns)}) if turns else {}
+
+    groups_by_source = defaultdict[str, list[Group]](list)
+    for group in groups:
+        if group.episodes:
+            groups_by_source[group.episodes[0].prompt.data_source].append(group)
+
+    for source, answers in answers_in(groups).items():
+        series = _series_of(episodes_of(groups_by_source[source]))
         core = "acc" if "acc" in series else "reward"
         for name, values in series.items():
             section = "val-core" if name == core else "val-aux"
-            by_prompt = [known for rows in groups if len(known := values[rows][~np.isnan(values[rows])])]
+            by_prompt = _by_prompt(values, groups_by_source[source])
             metrics[f"{section}/{source}/{name}/mean@{n}"] = float(np.mean([one.mean() for one in by_prompt]))
             if n > 1:
                 metrics[f"{section}/{source}/{name}/best@{n}"] = float(np.mean([one.max() for one in by_prompt]))
+
         summary = summarize(list(answers.values()), n, config.trainer.pass_threshold)
-        names = {name: f"{core}/{name}" for name in summary if "@" in name} | {"stderr": f"{core}/stderr@{n}"}
-        names |= {"length_mean": "response_length/mean", "length_max": "response_length/max"}
-        names |= {"cut_off": "response_length/clip_ratio"}
+        names = {name: f"{core}/{name}" for name in summary if "@" in name}
+        names["stderr"] = f"{core}/stderr@{n}"
+        names["length_mean"] = "response_length/mean"
+        names["length_max"] = "response_length/max"
+        names["cut_off"] = "response_length/clip_ratio"
         metrics |= {f"val-aux/{source}/{new}": summary[old] for old, new in names.items() if summary[old] is not None}
     return metrics
+
+
+def _series_of(episodes: list[Episode]) -> dict[str, np.ndarray]:
+    """The score and its numeric components, with a value for each episode."""
+    extras = [episode.score.extras for episode in episodes]
+    series = numeric_extras(extras)
+    series["reward"] = np.array([episode.score.value for episode in episodes])
+    if "acc" in series:  # No built-in scorer judges a row that has an environment, so its score stands in.
+        has_environment = np.array(["environment" in one for one in extras])
+        series["acc"] = np.where(has_environment & np.isnan(series["acc"]), series["reward"], series["acc"])
+    return series
+
+
+def _by_prompt(values: np.ndarray, groups: list[Group]) -> list[np.ndarray]:
+    """Each prompt's known values. A prompt with none is left out."""
+    ends = np.cumsum([len(group.episodes) for group in groups])
+    known = [own[~np.isnan(own)] for own in np.split(values, ends[:-1])]
+    return [own for own in known if len(own)]

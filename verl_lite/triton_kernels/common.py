@@ -1,5 +1,8 @@
 """What the attention kernels share."""
 
+from functools import cache
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,6 +10,9 @@ from torch import Tensor
 # It stands for minus infinity, which would give NaN for a query that has seen no key yet.
 LOWEST = tl.constexpr(-1e30)
 NO_WINDOW = 1 << 30
+# A kernel keeps up to this many blocks in shared memory: its own, and those that it is loading ahead.
+BLOCKS_IN_SHARED_MEMORY = 6
+SMALLEST_SHARED_MEMORY = 99 << 10
 
 
 @triton.jit
@@ -48,5 +54,21 @@ def padded(size: int) -> int:
 
 
 def block_length(tensor: Tensor) -> int:
-    """Tokens in a block, so that a kernel's blocks fit the 99 KiB of shared memory that the smallest GPUs have."""
-    return max(16, min(64, (1 << 14) // (padded(tensor.shape[-1]) * tensor.element_size())))
+    """The most tokens in a block, up to 64, for which a kernel's blocks fit the device's shared memory."""
+    token_bytes = padded(tensor.shape[-1]) * tensor.element_size()
+    # fp32 products use no tensor cores, and a longer block of them would spill out of the registers.
+    room = shared_memory(tensor.device) if tensor.element_size() == 2 else SMALLEST_SHARED_MEMORY
+    fitting = room // (BLOCKS_IN_SHARED_MEMORY * token_bytes)
+    return max(16, min(64, triton.next_power_of_2(fitting + 1) // 2))
+
+
+def warps_for(tensor: Tensor) -> int:
+    """With four warps, the sums of a wide block would not fit their threads' registers."""
+    return 8 if block_length(tensor) * padded(tensor.shape[-1]) > 64 * 128 else 4
+
+
+@cache
+def shared_memory(device: torch.device) -> int:
+    """The bytes that one program may use. Triton's interpreter, and a card that does not say, get the smallest."""
+    card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return getattr(card, "shared_memory_per_block_optin", SMALLEST_SHARED_MEMORY)

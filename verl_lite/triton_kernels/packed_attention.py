@@ -21,6 +21,7 @@ from verl_lite.triton_kernels.common import (
     padded,
     scaled_scores,
     store_rows,
+    warps_for,
 )
 
 # One build then serves the trial at load and every layer.
@@ -177,5 +178,5 @@ def _launch(
     (_, heads, size), block = query.shape, block_length(query)
     settings = {"tiles": tiles, "tile_length": tile_length, "heads": heads, "group": heads // key.shape[1]}
     options = {"scale": scale, "window": window or NO_WINDOW, "SOFTCAP": softcap or 0.0, "CHUNKED": chunked}
-    shape = {"SIZE": size, "PAD": padded(size), "BLOCK": block, "num_warps": 4, "num_stages": 2}
+    shape = {"SIZE": size, "PAD": padded(size), "BLOCK": block, "num_warps": warps_for(query), "num_stages": 2}
     return (len(tiles) // 6 * (tile_length // block), heads), settings | options | shape

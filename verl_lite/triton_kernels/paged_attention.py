@@ -28,7 +28,7 @@ MOST_SPLITS = 16
 @triton.jit(do_not_specialize=("window", "table_width"))
 def _attend(
     queries: tl.tensor, new_keys: tl.tensor, new_values: tl.tensor, addresses: tl.tensor, table: tl.tensor,
-    seats: tl.tensor, lengths: tl.tensor, outputs: tl.tensor, log_sums: tl.tensor,
+    batch_slots: tl.tensor, lengths: tl.tensor, outputs: tl.tensor, log_sums: tl.tensor,
     scale: tl.tensor, window: tl.tensor, table_width: tl.tensor,
     SOFTCAP: tl.constexpr, GROUP: tl.constexpr, GROUP_PAD: tl.constexpr, SIZE: tl.constexpr, PAD: tl.constexpr,
     BLOCK: tl.constexpr, CHUNKED: tl.constexpr,
@@ -39,7 +39,7 @@ def _attend(
     # Without the hint, Triton would not know that the pool is aligned, and would load it two bytes at a time.
     keys = tl.multiple_of(tl.load(addresses).to(queries.dtype), 16)
     values = tl.multiple_of(tl.load(addresses + 1).to(queries.dtype), 16)
-    slots, length = table + tl.load(seats + row) * table_width, tl.load(lengths + row).to(tl.int32)
+    slots, length = table + tl.load(batch_slots + row) * table_width, tl.load(lengths + row).to(tl.int32)
     oldest = tl.maximum(length - 1, 0) // window * window if CHUNKED else tl.maximum(length - window, 0)
     share = tl.cdiv(tl.cdiv(length - oldest, splits), BLOCK) * BLOCK
     start = oldest + split * share
@@ -86,7 +86,7 @@ def _merge(
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, addresses: Tensor, table: Tensor, seats: Tensor, lengths: Tensor,
+    query: Tensor, key: Tensor, value: Tensor, addresses: Tensor, table: Tensor, batch_slots: Tensor, lengths: Tensor,
     scale: float, window: int | None, softcap: float | None, chunked: bool, sinks: Tensor | None,
 ) -> Tensor:  # fmt: skip
     """Tensors are contiguous [rows, heads, head size]. A row of length 0 writes nothing, and gets zeros."""
@@ -96,7 +96,7 @@ def attend(
     parts = output if splits == 1 else query.new_empty(rows, heads, splits, size)
     group, shape = heads // kv_heads, {"SIZE": size, "PAD": padded(size)}
     _attend[rows, kv_heads, splits](
-        query, key, value, addresses, table, seats, lengths, parts, log_sums, scale, window or NO_WINDOW,
+        query, key, value, addresses, table, batch_slots, lengths, parts, log_sums, scale, window or NO_WINDOW,
         table.shape[1], softcap or 0.0, group, padded(group), BLOCK=block_length(query), CHUNKED=chunked, **shape,
         num_warps=4, num_stages=3,
     )  # fmt: skip

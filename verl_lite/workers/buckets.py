@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from verl_lite.engine.weights import Weights
+from verl_lite.models.weights import Weights
 
 
 class TensorSpec(NamedTuple):

@@ -11,6 +11,7 @@ from verl_lite.registry import policy_losses
 from verl_lite.workers.actor import Actor
 from verl_lite.workers.critic import Critic
 from verl_lite.workers.frozen import Reference, RewardModel, Teachers
+from verl_lite.workers.process import prepare_process
 from verl_lite.workers.role import ModelRole, TrainedRole
 
 # glibc would return each large tensor to the kernel and fault its pages in again, a quarter of a CPU step.
@@ -25,8 +26,11 @@ TUNED_MALLOC = {
 
 def start_workers(config: Config, beside: RayWorkerGroup | None = None) -> RayWorkerGroup:
     """The trainer's processes, with no roles yet, or the rollout's own `beside` them. No value may still be `auto`."""
-    trainer, (rollout_nodes, rollout_workers) = config.trainer, config.rollout_layout
-    env = {name: os.environ.get(name, value) for name, value in TUNED_MALLOC.items() if trainer.device == "cpu"}
+    trainer = config.trainer
+    rollout_nodes, rollout_workers = config.rollout_layout
+    env = {}
+    if trainer.device == "cpu":
+        env = {name: os.environ.get(name, value) for name, value in TUNED_MALLOC.items()}
     if trainer.v1.is_separate:
         cluster.connect(max(trainer.nnodes, rollout_nodes))
         if not (cluster.joins_a_cluster() or os.environ.get("OMP_NUM_THREADS")):  # Both groups share these cores.
@@ -40,6 +44,7 @@ def start_workers(config: Config, beside: RayWorkerGroup | None = None) -> RayWo
         env=env | config.env_vars,
         name="rollout" if beside else None,
         beside=beside,
+        set_up=partial(prepare_process, trainer.device, config.actor_rollout_ref.model.external_lib),
     )
 
 
@@ -61,7 +66,8 @@ class Models:
     """The trainer's roles, each behind a handle with its own methods. Asking for one that is not in use is an error."""
 
     def __init__(self, config: Config, plan: Plan, group: RayWorkerGroup) -> None:
-        self.group, self._has_critic = group, config.uses_critic
+        self.group = group
+        self._has_critic = config.uses_critic
         for name, factory in model_roles(config, plan).items():
             group.add_role(name, factory, plan.passes[name].sequence_parallel)
 

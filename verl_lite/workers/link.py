@@ -15,12 +15,13 @@ import torch.distributed as dist
 from verl_lite.controller import network
 from verl_lite.controller.cluster import environment
 from verl_lite.controller.worker_dict import COLLECTIVE_TIMEOUT
-from verl_lite.engine.sharding import largest_over_ranks
-from verl_lite.progress import report_progress
+from verl_lite.devices.collectives import largest_over_ranks
+from verl_lite.utils.progress import report_progress
 
 Address = tuple[str, int]
 SILENT_STORE_LIMIT_S = 60
-SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 1e-4, 0.01
+SHORTEST_PAUSE_S = 1e-4
+LONGEST_PAUSE_S = 0.01
 
 # Freeing a link would wait for its unfinished broadcast.
 _aborted: list["Link"] = []
@@ -38,7 +39,9 @@ class Link:
     """Member 0 sends, and the rollout's rank r is member r + 1. Once the rollout is gone, it raises `RuntimeError`."""
 
     def __init__(self, address: Address, member: int, members: int, device: torch.device) -> None:
-        self._store, self._member, self._meetings = dist.TCPStore(*address), member, 0
+        self._store = dist.TCPStore(*address)
+        self._member = member
+        self._meetings = 0
         self._asker = ThreadPoolExecutor(1, "weight-link")
         self._meet()
         self._group = _process_group(dist.PrefixStore("group", self._store), member, members, device)
@@ -58,7 +61,8 @@ class Link:
         _aborted.append(self)
 
     def _meet(self) -> None:
-        ours, theirs = ("rollout", "trainer") if self._member else ("trainer", "rollout")
+        ours = "rollout" if self._member else "trainer"
+        theirs = "trainer" if self._member else "rollout"
         self._meetings += 1
         if self._member:
             largest_over_ranks(0)  # This barrier lets the rollout's own watchdog name a rank that is absent.

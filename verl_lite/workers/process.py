@@ -1,4 +1,4 @@
-"""Prepares a worker's process, before it builds a model."""
+"""Prepares a worker's process, before it touches its device."""
 
 import os
 import socket
@@ -6,18 +6,24 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-from verl_lite.config.roles import ModelConfig
-from verl_lite.engine.loading import silence_transformers
+import torch
+
+from verl_lite.devices.memory import set_expandable_segments
+from verl_lite.models.loading import silence_transformers
 
 # By default these lie in the home folder, where the nodes of a cluster would overwrite each other's builds.
 COMPILE_CACHES = {"VLLM_CACHE_ROOT": "vllm", "TRITON_CACHE_DIR": "triton", "FLASHINFER_WORKSPACE_BASE": "flashinfer"}
 
 
-def prepare_process(model: ModelConfig) -> None:
+def prepare_process(device: str, external_lib: str | None) -> None:
     silence_transformers()
     use_node_local_caches()
-    if model.external_lib:
-        import_module(model.external_lib)
+    if device == "cuda":
+        set_expandable_segments(True)
+        # On Hopper, SDPA prefers cuDNN, which plans anew for each shape. Our shapes change at every call.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    if external_lib:
+        import_module(external_lib)
 
 
 def use_node_local_caches() -> None:

@@ -12,10 +12,11 @@ from verl_lite.batch import Batch
 from verl_lite.config.plan import Plan
 from verl_lite.config.schema import Config
 from verl_lite.controller import Dispatch, register
-from verl_lite.engine import memory
+from verl_lite.data.processor import processor_of
+from verl_lite.devices import memory
+from verl_lite.devices.collectives import largest_over_ranks
 from verl_lite.engine.engine import Engine, EngineSpec
-from verl_lite.engine.loading import DTYPES
-from verl_lite.engine.sharding import largest_over_ranks
+from verl_lite.models.loading import DTYPES
 
 Method = TypeVar("Method", bound=Callable[..., Batch])
 
@@ -37,9 +38,14 @@ def phase(method: Method) -> Method:
 
 
 class Role:
+    """One rank's part of a model. The driver calls its registered methods through a handle (see `group.py`)."""
+
     def __init__(self, config: Config, plan: Plan) -> None:
-        self.config, self.plan, self.passes = config, plan, plan.passes
-        self.device, self.dtype = torch.device(config.trainer.device), DTYPES[config.trainer.precision]
+        self.config = config
+        self.plan = plan
+        self.passes = plan.passes
+        self.device = torch.device(config.trainer.device)
+        self.dtype = DTYPES[config.trainer.precision]
         self.use_triton = self.is_on(config.trainer.use_triton)
 
     def is_on(self, *switches: bool | None) -> bool:
@@ -52,22 +58,28 @@ class ModelRole(Role):
 
     def build_engine(self, **spec: Any) -> Engine:
         common: dict[str, Any] = {"device": self.device, "dtype": self.dtype, "use_triton": self.use_triton}
+        if spec["head"].per_token:  # A reward model reads only text.
+            common |= {"towers": self.config.towers, "processor": processor_of(self.config)}
         return Engine(EngineSpec(seed=self.config.trainer.seed, **common | spec))
 
     @register(Dispatch.RANK_ZERO)
     def describe(self) -> dict[str, Any]:
         engine = self.engine
-        used = {"fused log-probs": engine.head.fuses_logits, "compiled layers": engine.layers.compiled.enabled}
-        paths = [f"{engine.head.kernel.__name__} attention", *(name for name, on in used.items() if on)]
+        paths = [f"{engine.head.kernel.__name__} attention"]
+        if engine.head.fuses_logits:
+            paths.append("fused log-probs")
+        if engine.layers.compiled.enabled:
+            paths.append("compiled layers")
         return {"paths": paths, "layout": engine.head.layout, "why_not_packed": engine.why_not_packed}
 
 
 class TrainedRole(ModelRole):
     def build_engine(self, **spec: Any) -> Engine:
-        engine = super().build_engine(**spec, updates=not self.config.trainer.val_only)
-        if not self.config.trainer.val_only:
-            engine.allocate_optimizer()
-        return engine
+        return super().build_engine(**spec, updates=not self.config.trainer.val_only)
+
+    @register()
+    def hold_weights(self, wanted: bool) -> None:
+        self.engine.hold_weights(wanted)
 
     @register(slow=True)
     def save(self, folder: Path) -> dict[Path, str]:

@@ -2,34 +2,40 @@
 
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from verl_lite.batch import Batch, Ragged
+from verl_lite.batch import Batch, Context, Ragged
+from verl_lite.batch.batch import media_column
 from verl_lite.config.plan import Plan
 from verl_lite.config.schema import Config
 from verl_lite.controller import Dispatch, register
+from verl_lite.data.processor import processor_of
 from verl_lite.data.tokenizer import load_tokenizer
-from verl_lite.engine import memory
-from verl_lite.engine.loading import load_model_config
-from verl_lite.rollout.graphs import CudaGraphs
-from verl_lite.rollout.hf import HfRollout
-from verl_lite.rollout.interface import Completion, Request, RolloutEngine, Sampling, generate
-from verl_lite.rollout.pooled_decoder import PooledDecoder
+from verl_lite.devices import memory
+from verl_lite.devices.meshes import meshes
+from verl_lite.models.loading import load_model_config
+from verl_lite.rollout.hf.engine import HfRollout
+from verl_lite.rollout.hf.pooled_decoder import PooledDecoder
+from verl_lite.rollout.hf.trials import FastPaths
+from verl_lite.rollout.interface import KEPT_IDS, Completion, Request, RolloutEngine, Sampling, generate
 from verl_lite.rollout.stop_strings import StopStrings
-from verl_lite.rollout.trials import FastPaths
-from verl_lite.rollout.vllm import VllmRollout
+from verl_lite.rollout.vllm.engine import VllmRollout
+from verl_lite.workers.records import Records
 from verl_lite.workers.role import Role
 from verl_lite.workers.sync import WeightSource
 
-TRIAL_PROMPT_LENGTHS, TRIAL_TOKENS = (1, 2, 3, 5), 16
+TRIAL_PROMPT_LENGTHS = (1, 2, 3, 5)
+TRIAL_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class Orders:
+class EngineOrders:
     """What has changed for one engine since the last call."""
 
     added: list[Request]
@@ -41,27 +47,49 @@ class Rollout(Role):
 
     def __init__(self, config: Config, plan: Plan, source: WeightSource) -> None:
         super().__init__(config, plan)
-        self._model, self._settings = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
+        self._model = config.actor_rollout_ref.model
+        self._settings = config.actor_rollout_ref.rollout
         if plan.rollout.is_separate:
-            self._settings = self._settings.model_copy(update={"free_cache_engine": False})
-        self._source, self._stop_tokens = source, set[int]()
+            self._settings = self._settings.standalone()
+        self._source = source
+        self._processor = processor_of(config)
+        self._stop_tokens: set[int] = set()
         self._tokenizer = load_tokenizer(self._model.tokenizer_path or self._model.path, self._model.trust_remote_code)
-        self._stop_strings = StopStrings(self._settings.stop, self._tokenizer) if self._settings.stop else None
+        self._known_tokens = max(self._tokenizer.get_vocab().values()) + 1  # The model's vocabulary may be larger.
+        self._stop_strings = StopStrings(self._tokenizer)
         self._engine_ranks = None
-        if (size := self._settings.tensor_model_parallel_size) > 1 and plan.rollout.answers_early:
-            self._engine_ranks = dist.new_subgroups(size, backend="gloo")[0]
+        size = self._settings.tensor_model_parallel_size
+        if size > 1 and plan.rollout.answers_early:
+            self._engine_ranks = meshes.neighbours(size, "gloo")
 
     @register(slow=True)
     def start(self, packs: bool, version: int) -> None:
         """Build the engine and load the weights. `packs` is false for a model that needs its own attention."""
-        model, settings, context = self._model, self._settings, self.config.max_sequence_length
+        model = self._model
+        settings = self._settings
+        context = self.config.max_sequence_length
+        is_replayed = self.config.actor_rollout_ref.actor.router_replay.mode == "R3"
+        records_routes = is_replayed and not self.config.trainer.val_only
         if settings.name == "vllm":
-            self._engine = VllmRollout(model, settings, self.device, self.dtype, context)
+            self._engine = VllmRollout(
+                model, settings, self.device, self.dtype, context, self._processor, records_routes
+            )
             self.update_weights(version)
         else:
-            eager = settings.enforce_eager or self.device.type == "cpu"
-            fast_paths = FastPaths(self.use_triton, not eager, None if eager else CudaGraphs())
-            self._engine = HfRollout(model, settings, self.device, context, self._source(), packs, fast_paths, version)
+            fast_paths = FastPaths.wanted(settings, self.device, self.use_triton)
+            weights = self._source()
+            self._engine = HfRollout(
+                model,
+                settings,
+                self.device,
+                context,
+                weights,
+                packs,
+                fast_paths,
+                version,
+                self._processor,
+                records_routes,
+            )
 
     @register(Dispatch.RANK_ZERO)
     def describe(self) -> list[str]:
@@ -78,33 +106,48 @@ class Rollout(Role):
 
     @register(slow=True)
     def sample_trial(self) -> Batch:
-        """A few responses to fixed prompts, whose log-probs the trainer must agree with."""
-        context, vocabulary = (
-            self.config.max_sequence_length,
-            load_model_config(self._model).get_text_config().vocab_size,
-        )
+        """A few responses to fixed prompts, whose log-probs the trainer must agree with, and the weights' census."""
+        context = self.config.max_sequence_length
+        vocabulary = load_model_config(self._model).get_text_config().vocab_size
         lengths = [max(1, min(length, context // 3)) for length in TRIAL_PROMPT_LENGTHS]
-        prompts = [np.random.default_rng(row).integers(vocabulary, size=length) for row, length in enumerate(lengths)]
+        prompts = [
+            Context(np.random.default_rng(row).integers(vocabulary, size=length)) for row, length in enumerate(lengths)
+        ]
         sampling = Sampling(min(TRIAL_TOKENS, context - max(lengths)))
+        if self._processor:
+            with_a_picture, _ = self._processor.trial()
+            if len(with_a_picture) + sampling.max_tokens <= context:
+                prompts.append(with_a_picture)
         done = generate(self._engine, [Request(row, prompt, sampling, row) for row, prompt in enumerate(prompts)])
-        return _as_batch(done).with_columns(prompt_ids=Ragged.from_rows(prompts, np.int32))
+        samples = _as_batch(done).with_columns(
+            prompt_ids=Ragged.from_rows((prompt.tokens for prompt in prompts), np.int32),
+            media=media_column([prompt.media for prompt in prompts]),
+        )
+        return Batch(samples.columns, {"census": self._engine.census()})
 
     @register(Dispatch.SCATTER)
-    def generate(self, orders: Orders, seconds: float) -> Batch:
+    def generate(self, orders: EngineOrders, seconds: float) -> Batch:
         """The completions so far. Their text is decoded here, as the driver would take a second a million tokens."""
         memory.reset_peak(self.device)
-        start, done = time.perf_counter(), list[Completion]()
+        start = time.perf_counter()
+        done: list[Completion] = []
         self._engine.add(orders.added)
         self._stop_tokens.update(*(request.sampling.stop_tokens for request in orders.added))
         self._engine.abort(orders.aborted)
-        if self._stop_strings:
-            self._stop_strings.forget(orders.aborted)
+        self._stop_strings.watch(orders.added)
+        self._stop_strings.forget(orders.aborted)
         while self._engine.unfinished:
-            done += self._stop_strings.step(self._engine) if self._stop_strings else self._engine.step()
+            done += self._stop_strings.step(self._engine)
             if math.isfinite(seconds) and self._engine_agrees(time.perf_counter() - start > seconds):
                 break
-        batch = _as_batch(done).with_columns(output=np.array([self._decode(one) for one in done], object))
-        usage = {"seconds": time.perf_counter() - start, "peak_memory_gb": memory.peak_gib(self.device)}
+        batch = _as_batch(done, self.plan.rollout.is_separate).with_columns(
+            output=np.array([self._decode(one) for one in done], object)
+        )
+        usage = {
+            "seconds": time.perf_counter() - start,
+            "peak_memory_gb": memory.peak_gib(self.device),
+            "unknown_tokens": int(np.count_nonzero(batch["response_ids"].values >= self._known_tokens)),
+        }
         return Batch(batch.columns, usage)
 
     @register()
@@ -116,7 +159,8 @@ class Rollout(Role):
         """The ranks of a tensor-parallel engine must stop after the same step, whatever their clocks say."""
         if self._engine_ranks is None:
             return time_is_up
-        dist.all_reduce(votes := torch.tensor([int(time_is_up)]), group=self._engine_ranks)
+        votes = torch.tensor([int(time_is_up)])
+        dist.all_reduce(votes, group=self._engine_ranks)
         return bool(votes)
 
     def _decode(self, completion: Completion) -> str:
@@ -126,13 +170,29 @@ class Rollout(Role):
         return self._tokenizer.decode(tokens.tolist(), skip_special_tokens=False)
 
 
-def _as_batch(completions: list[Completion]) -> Batch:
-    return Batch(
-        {
-            "request": np.array([one.id for one in completions], np.int64),
-            "response_ids": Ragged.from_rows((one.tokens for one in completions), np.int32),
-            "log_probs": Ragged.from_rows((one.log_probs for one in completions), np.float32),
-            "versions": Ragged.from_rows((one.versions for one in completions), np.int32),
-            "finish_reason": np.array([one.finish_reason for one in completions], object),
-        }
-    )
+def _as_batch(completions: list[Completion], may_be_replaced: bool = False) -> Batch:
+    """The per-token columns of the completions keep their names."""
+    columns: dict[str, Any] = {
+        "request": np.array([one.id for one in completions], np.int64),
+        "finish_reason": np.array([one.finish_reason for one in completions], object),
+        "response_ids": Ragged.from_rows((one.tokens for one in completions), np.int32),
+    }
+    names = dict.fromkeys(name for one in completions for name in one.columns if name != KEPT_IDS)
+    for name in names:
+        # A request for validation lacks some columns, and its row is then empty.
+        empty = next(one.columns[name][:0] for one in completions if name in one.columns)
+        columns[name] = Ragged.from_rows(one.columns.get(name, empty) for one in completions)
+    columns["records"] = np.fromiter((Records.of(one, may_be_replaced) for one in completions), object)
+    return Batch(columns)
+
+
+def completions_in(result: Batch) -> Iterator[tuple[Completion, str]]:
+    """On the driver: each completion in a result of `Rollout.generate`, with its text."""
+    per_token = {name: column.rows for name, column in result.columns.items() if isinstance(column, Ragged)}
+    tokens = per_token.pop("response_ids")
+    reasons = result["finish_reason"]
+    texts = result["output"]
+    records = result["records"]
+    for row, request_id in enumerate(result["request"].tolist()):
+        columns = {name: rows[row] for name, rows in per_token.items() if len(rows[row])}
+        yield Completion(request_id, tokens[row], columns, reasons[row], records=records[row]), texts[row]

@@ -2,16 +2,13 @@
 
 from collections.abc import Callable
 
-from verl_lite.config.plan import Plan
-from verl_lite.config.schema import Config
 from verl_lite.controller import Dispatch, WorkerDict, register
-from verl_lite.engine.weights import Weights
+from verl_lite.models.weights import Weights
 from verl_lite.workers.buckets import Buckets, TensorSpec, describe_tensors
 from verl_lite.workers.link import Address, Link, open_store
-from verl_lite.workers.process import prepare_process
 from verl_lite.workers.role import Role
 
-# It gives the actor's present weights, one whole tensor at a time. Every rank must read them all.
+# A source gives the actor's present weights, one whole tensor at a time. Every rank must read them all.
 WeightSource = Callable[[], Weights]
 
 
@@ -45,7 +42,8 @@ class WeightSender(_LinkEnd):
     def connect(self, address: Address, specs: list[TensorSpec]) -> str | None:
         if self._link:
             self._link.abort()
-        self._link, self._buckets = None, self._buckets_for(specs)
+        self._link = None
+        self._buckets = self._buckets_for(specs)
         try:
             self._link = Link(address, 0, 1 + self.plan.rollout.world_size, self.device)
         except RuntimeError as error:
@@ -54,14 +52,17 @@ class WeightSender(_LinkEnd):
 
     @register()
     def send(self) -> str | None:
-        weights, problem = iter(from_this_process()), None
-        if link := self._link:
+        weights = iter(from_this_process())
+        problem = None
+        link = self._link
+        if link:
             for bucket in self._buckets.pack(weights):
                 try:
                     link.broadcast(bucket)
                 except RuntimeError as error:
                     link.abort()
-                    self._link, problem = None, str(error)
+                    self._link = None
+                    problem = str(error)
                     break
         for _ in weights:  # The gathers go on to the end, or the ranks would fall out of step.
             pass
@@ -69,12 +70,6 @@ class WeightSender(_LinkEnd):
 
 
 class WeightReceiver(_LinkEnd):
-    """It is built first on the rollout's own workers, so it also prepares the process."""
-
-    def __init__(self, config: Config, plan: Plan) -> None:
-        super().__init__(config, plan)
-        prepare_process(config.actor_rollout_ref.model)
-
     @register(Dispatch.RANK_ZERO)
     def listen(self) -> Address:
         self._store, address = open_store(WorkerDict.current().address)

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from verl_lite.cli.common import exit_code_of
 from verl_lite.cli.sweep.checks import check_each
 from verl_lite.cli.train import train
-from verl_lite.streams import forgive_lost_output
+from verl_lite.utils.streams import forgive_lost_output
 
 PR_SET_PDEATHSIG = 1
 

@@ -4,23 +4,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from verl_lite.cli.sweep.naming import checksum, run_name
-from verl_lite.config.keys import FIELDS, value_of
+from verl_lite.config.changed_defaults import EARLIER_DEFAULTS
+from verl_lite.config.keys import FIELDS, is_set, value_of
 from verl_lite.config.relaunch import DUMP_FOLDERS, RUN_FOLDER
 from verl_lite.config.schema import Config
 from verl_lite.config.secrets import masked
+from verl_lite.run.contents import ROW_CODE_KEYS, content_checksums, content_of
 from verl_lite.run.files import checkpoints_in
+from verl_lite.run.resuming import LENGTH_AND_BOOKKEEPING
 from verl_lite.run.sweep_folder import Launch, SweepFolder, milestones_in
 
 # These say where results go and how a run is picked up, so a sweep that was moved or renamed stays finished.
 NOT_COMPARED = (RUN_FOLDER, *DUMP_FOLDERS, "trainer.experiment_name", "trainer.resume_mode")
-# A finished run may go on from its checkpoint after these have changed. Any other change would mix two experiments.
-LENGTH_AND_BOOKKEEPING = {
-    f"trainer.{name}"
-    for name in (
-        *("total_training_steps", "total_epochs", "save_freq", "test_freq", "max_actor_ckpt_to_keep"),
-        *("max_restarts", "logger", "log_val_generations", "project_name"),
-    )
-}
+# A checkpoint cannot be resumed on other training rows.
+TRAINING_ROWS = {content_of(key) for key in ("data.train_files", *ROW_CODE_KEYS)}
+IS_SET = " is set"
 
 
 class Wanted(NamedTuple):
@@ -42,7 +40,9 @@ class Action(NamedTuple):
 def settings_of(config: Config) -> dict[str, str]:
     """Secrets are masked first, so a new API key is no change, and no checksum is that of a secret."""
     values = {key: value_of(config, key) for key in FIELDS if key not in NOT_COMPARED}
-    return {key: checksum(repr(masked(value, key))) for key, value in values.items()}
+    settings = {key: checksum(repr(masked(value, key))) for key, value in values.items()}
+    settings |= {key + IS_SET: str(is_set(config, key)) for key in EARLIER_DEFAULTS}
+    return settings | content_checksums(config)
 
 
 def choose_folders(sweep: SweepFolder, runs: list[Wanted]) -> list[Path]:
@@ -77,7 +77,8 @@ def next_action(sweep: SweepFolder, folder: Path, settings: dict[str, str], resu
     if is_finished and not changed:
         return Action("is finished", resume_mode, trains=False)
     reason = f" (changed: {', '.join(changed)})" if changed else ""
-    if checkpoints_in(folder) and (not is_finished or LENGTH_AND_BOOKKEEPING.issuperset(changed)):
+    can_go_on = LENGTH_AND_BOOKKEEPING.issuperset(changed) if is_finished else TRAINING_ROWS.isdisjoint(changed)
+    if checkpoints_in(folder) and can_go_on:
         return Action(f"resumes{reason}", "auto")
     is_in_the_way = resume_mode == "auto" and checkpoints_in(folder)
     return Action(f"starts again{reason}", "disable" if is_in_the_way else resume_mode)
@@ -85,13 +86,24 @@ def next_action(sweep: SweepFolder, folder: Path, settings: dict[str, str], resu
 
 def _changed_keys(launch: Launch, settings: dict[str, str]) -> list[str]:
     """A key that the earlier release did not have is left out."""
-    return [key for key, value in settings.items() if launch.settings.get(key, value) != value]
+    differing = [key for key, value in settings.items() if launch.settings.get(key, value) != value]
+    return [key for key in differing if not key.endswith(IS_SET) and not _is_a_new_default(key, launch, settings)]
+
+
+def _is_a_new_default(key: str, launch: Launch, settings: dict[str, str]) -> bool:
+    """A run keeps the defaults with which it started, so a key that neither launch set has not changed."""
+    if settings.get(key + IS_SET) != "False":
+        return False
+    if key + IS_SET in launch.settings:
+        return launch.settings[key + IS_SET] == "False"
+    return launch.settings[key] == checksum(repr(EARLIER_DEFAULTS[key]))
 
 
 def _has_same_settings(run: Wanted, launch: Launch) -> bool:
     """The values count too, since settings cannot tell two secrets or two experiment names apart."""
     agree = all(launch.values.get(key, value) == value for key, value in run.values.items())
-    return agree and (LENGTH_AND_BOOKKEEPING - run.values.keys()).issuperset(_changed_keys(launch, run.settings))
+    changed = [key for key in _changed_keys(launch, run.settings) if key in FIELDS]
+    return agree and (LENGTH_AND_BOOKKEEPING - run.values.keys()).issuperset(changed)
 
 
 def _has_same_values(run: Wanted, launch: Launch) -> bool:

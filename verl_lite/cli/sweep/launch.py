@@ -10,7 +10,7 @@ from verl_lite.cli.sweep.checks import describe_sweep, refuse_unless_passed
 from verl_lite.cli.sweep.children import STOP_SIGNALS, Children
 from verl_lite.cli.sweep.plan import Sweep, SweepRun
 from verl_lite.errors import RefusedError, RunFailedError, StoppedError, VerlLiteError
-from verl_lite.streams import write_line
+from verl_lite.utils.streams import write_line
 
 log = logging.getLogger("verl_lite")
 # With one of these, every run of the sweep would log into the same run of that service.

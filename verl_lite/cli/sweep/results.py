@@ -12,7 +12,7 @@ from verl_lite.report.charts import format_number
 from verl_lite.report.metrics import REWARD, validation_metrics
 from verl_lite.report.page import write_page
 from verl_lite.report.runs import Run, read_runs
-from verl_lite.streams import write_line
+from verl_lite.utils.streams import write_line
 
 MOST_PRINTED_VALIDATIONS = 3
 WIDEST_VALUE = 40

@@ -9,8 +9,8 @@ import struct
 import zlib
 from pathlib import Path
 
-from verl_lite import progress
 from verl_lite.controller.watchdog.observations import NO_COLLECTIVES, CollectiveLog
+from verl_lite.utils import progress
 
 DUMP_STACK = signal.SIGUSR2
 FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
@@ -43,9 +43,8 @@ class Board:
         payload = pickle.dumps(log)
         if LOG_START + len(payload) > BOARD_BYTES:
             payload = pickle.dumps(NO_COLLECTIVES)  # Knowing nothing proves nothing, and the deadline still holds.
-        self._memory[progress.COUNTER.size : LOG_START + len(payload)] = (
-            FRAME.pack(len(payload), zlib.crc32(payload)) + payload
-        )
+        header = FRAME.pack(len(payload), zlib.crc32(payload))
+        self._memory[progress.COUNTER.size : LOG_START + len(payload)] = header + payload
 
 
 def read_board(folder: Path, rank: int) -> tuple[int, CollectiveLog | None]:
@@ -56,8 +55,10 @@ def read_board(folder: Path, rank: int) -> tuple[int, CollectiveLog | None]:
     except (FileNotFoundError, struct.error):
         return 0, None
     payload = content[LOG_START : LOG_START + length]
-    whole = length > 0 and zlib.crc32(payload) == checksum
-    return progress.COUNTER.unpack_from(content)[0], pickle.loads(payload) if whole else None
+    is_whole = length > 0 and zlib.crc32(payload) == checksum
+    log = pickle.loads(payload) if is_whole else None
+    (count,) = progress.COUNTER.unpack_from(content)
+    return count, log
 
 
 def read_stack(path: Path) -> str:

@@ -54,22 +54,26 @@ def find_cycle(ranks: list[RankView]) -> Disagreement | None:
     """Ranks are blocked in different groups, and each waits for one of the others."""
     awaited = {view.rank: waits_for(view, ranks) for view in ranks}
     stuck = {rank for rank, others in awaited.items() if others}
-    while (still_stuck := {rank for rank in stuck if awaited[rank] & stuck}) != stuck:
+    while True:  # A rank that waits for no stuck rank may yet go on, and so may the ranks that wait for it.
+        still_stuck = {rank for rank in stuck if awaited[rank] & stuck}
+        if still_stuck == stuck:
+            break
         stuck = still_stuck
     if not stuck:
         return None
-    states = {
-        rank: f"{_position(ranks[rank], group)}, waiting for {name_ranks(list(awaited[rank]))}"
-        for rank in sorted(stuck)
-        if (group := ranks[rank].process.collectives.blocked_in)
-    }
+    states = {}
+    for rank in sorted(stuck):
+        group = ranks[rank].process.collectives.blocked_in
+        if group:
+            states[rank] = f"{_position(ranks[rank], group)}, waiting for {name_ranks(list(awaited[rank]))}"
     return Disagreement(None, _listing("Ranks wait for each other in different groups:", states))
 
 
 def waits_for(view: RankView, ranks: list[RankView]) -> set[int]:
     """The members that have not reached the collective in which this rank is blocked."""
     log = view.process.collectives
-    if not view.running or (group := log.blocked_in) is None:
+    group = log.blocked_in
+    if not view.running or group is None:
         return set()
     return {rank for rank in group.ranks if ranks[rank].process.collectives.issued(group) < log.issued(group)}
 

@@ -17,18 +17,21 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
 
-from verl_lite import progress
 from verl_lite.config.schema import WatchdogConfig
 from verl_lite.controller.watchdog import sentry
 from verl_lite.controller.watchdog.monitor import warn_without_waiting
 from verl_lite.errors import Failure, RunFailedError
+from verl_lite.utils import progress
 
 # Code that catches everything is interrupted again after this long.
 REPEAT_S = 10
+# The positions in `sentry.BOARD` that follow the progress counter.
+STEP_FIELD = 1
+SLOW_FIELD = 2
 
 
 class _Stalled(BaseException):
-    """It passes through the user's `except Exception`."""
+    """The interrupt of a stalled driver. As a BaseException, it passes through the user's `except Exception`."""
 
 
 class DriverWatch:
@@ -46,7 +49,8 @@ class DriverWatch:
     @contextmanager
     def watching(self, report: Path) -> Iterator[None]:
         """The sentry writes failure.json to `report`, in case this process no longer can."""
-        self._failure, self._thread = None, threading.current_thread()
+        self._failure = None
+        self._thread = threading.current_thread()
         try:
             with ExitStack() as cleanup:
                 self._start(cleanup, report)
@@ -56,16 +60,16 @@ class DriverWatch:
             raise RunFailedError(self._failure) from None
 
     def at_step(self, step: int | None) -> None:
-        self._set(1, -1 if step is None else step)
+        self._set(STEP_FIELD, -1 if step is None else step)
 
     @contextmanager
     def slow(self) -> Iterator[None]:
         """In the block, the limit is that of the start-up."""
-        self._set(2, 1)
+        self._set(SLOW_FIELD, 1)
         try:
             yield
         finally:
-            self._set(2, 0)
+            self._set(SLOW_FIELD, 0)
 
     def _set(self, field: int, value: int) -> None:
         progress.COUNTER.pack_into(self._board, field * progress.COUNTER.size, value)
@@ -82,9 +86,13 @@ class DriverWatch:
         # Unregistering would bring back the default action, and a late signal would then end the process.
         cleanup.callback(faulthandler.register, sentry.DUMP_STACK, _NOWHERE, all_threads=False)
         if on_main:
-            cleanup.callback(signal.signal, sentry.INTERRUPT, signal.signal(sentry.INTERRUPT, self._on_interrupt))
+            outer_handler = signal.signal(sentry.INTERRUPT, self._on_interrupt)
+            cleanup.callback(signal.signal, sentry.INTERRUPT, outer_handler)
+        self._start_sentry(cleanup, folder, report)
 
-        config, slow_limit = self._config, self._config.startup_timeout_s + self._config.cluster_timeout_s
+    def _start_sentry(self, cleanup: ExitStack, folder: Path, report: Path) -> None:
+        config = self._config
+        slow_limit = config.startup_timeout_s + config.cluster_timeout_s
         limits = {"stall_timeout_s": config.stall_timeout_s, "startup_timeout_s": slow_limit}
         settings = {
             "pid": os.getpid(),

@@ -12,6 +12,8 @@ SILENT_NODE_LIMIT_S = 10.0
 SILENT_HEAD_LIMIT_S = 6.0
 # How long an error that only echoes another rank's fault waits for that fault to show.
 ECHO_HOLD_S = 2.0
+# A worker also exits by itself when its node's Ray ends, and that takes this long to show.
+EXIT_HOLD_S = 0.5
 ECHO = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)Error|Connection closed by peer", re.IGNORECASE)
 LOW_SHM_BYTES = 64 << 20
 GIB = 1 << 30
@@ -19,16 +21,20 @@ GIB = 1 << 30
 
 def judge(snapshot: Snapshot, stall_timeout_s: float) -> Failure | None:
     ranks = snapshot.ranks
-    if failure := _lost_node(snapshot):
+    failure = _lost_node(snapshot)
+    if failure:
         return failure
     # A size mismatch can abort a rank or make it raise, so it comes before both.
-    if mismatch := deadlock.find_mismatch(ranks):
+    mismatch = deadlock.find_mismatch(ranks)
+    if mismatch:
         return _blame("deadlock", snapshot, *mismatch)
     if any(view.raised or view.process.exit for view in ranks):
         return _first_cause(snapshot) or _unexplained_echo(snapshot)
-    if disagreement := deadlock.find_early_return(ranks) or deadlock.find_cycle(ranks):
+    disagreement = deadlock.find_early_return(ranks) or deadlock.find_cycle(ranks)
+    if disagreement:
         return _blame("deadlock", snapshot, *disagreement)
-    if stopped := [view.rank for view in ranks if view.stopped_for_s >= STOPPED_LIMIT_S]:
+    stopped = [view.rank for view in ranks if view.stopped_for_s >= STOPPED_LIMIT_S]
+    if stopped:
         message = f"The process of {name_ranks(stopped)} is stopped, by SIGSTOP or a terminal."
         return _blame("stalled", snapshot, stopped[0], message)
     if snapshot.idle_for_s >= stall_timeout_s:
@@ -75,10 +81,13 @@ def _first_cause(snapshot: Snapshot) -> Failure | None:
     for view in snapshot.ranks:
         if view.raised and not view.raised.by_ray and not ECHO.search(view.raised.summary):
             causes.append((view.raised.time, _raised(snapshot, view)))
-        # A worker also exits by itself when its node's Ray ends, and that takes a moment to show.
-        if (ending := view.process.exit) and (ending.status < 0 or snapshot.failing_for_s >= 0.5):
+        ending = view.process.exit
+        if ending and (ending.status < 0 or snapshot.failing_for_s >= EXIT_HOLD_S):
             causes.append((ending.time, _died(snapshot, view, ending)))
-    return min(causes, key=lambda cause: cause[0])[1] if causes else None
+    if not causes:
+        return None
+    _, earliest = min(causes, key=lambda cause: cause[0])
+    return earliest
 
 
 def _unexplained_echo(snapshot: Snapshot) -> Failure | None:
@@ -86,7 +95,8 @@ def _unexplained_echo(snapshot: Snapshot) -> Failure | None:
     if snapshot.failing_for_s < ECHO_HOLD_S or any(node.silent_for_s >= ECHO_HOLD_S / 2 for node in snapshot.nodes):
         return None
     errors = [(not view.raised.by_ray, view.raised.time, view.rank) for view in snapshot.ranks if view.raised]
-    return _raised(snapshot, snapshot.ranks[min(errors)[2]])
+    _, _, rank = min(errors)  # Ray's word that a worker is gone comes first, and then the earliest error.
+    return _raised(snapshot, snapshot.ranks[rank])
 
 
 def _raised(snapshot: Snapshot, view: RankView) -> Failure:
@@ -99,16 +109,21 @@ def _raised(snapshot: Snapshot, view: RankView) -> Failure:
 
 def _died(snapshot: Snapshot, view: RankView, ending: Exit) -> Failure:
     memory = next(node.memory for node in snapshot.nodes if view.rank in node.ranks)
-    name = {int(known): known.name for known in signal.Signals}.get(-ending.status, f"signal {-ending.status}")
+    if ending.status < 0:
+        signal_names = {int(known): known.name for known in signal.Signals}
+        signal_name = signal_names.get(-ending.status, f"signal {-ending.status}")
+        headline = f"Rank {view.rank} was killed by {signal_name}."
+    else:
+        signal_name = None
+        headline = f"Rank {view.rank} exited with code {ending.status}."
     lines = [
-        f"Rank {view.rank} "
-        + (f"was killed by {name}." if ending.status < 0 else f"exited with code {ending.status}."),
+        headline,
         f"It last held {view.process.resident_bytes / GIB:.1f} GiB. After its end, "
         f"{memory.available / GIB:.1f} of the node's {memory.total / GIB:.1f} GiB are available.",
         _likely_reason(-ending.status, memory, view.raised.summary if view.raised else ""),
     ]
     failure = _blame("died", snapshot, view.rank, "\n".join(filter(None, lines)))
-    failure.signal = name if ending.status < 0 else None
+    failure.signal = signal_name
     failure.stacks = {view.rank: ending.stack} if ending.stack else {}
     return failure
 

@@ -37,7 +37,8 @@ INTERRUPT = signal.SIGURG
 
 def warn_without_waiting(message: str) -> None:
     """The log may be the very thing that is blocked, and the watchdog must go on."""
-    (writer := threading.Thread(target=log.warning, args=(message,), name="watchdog-warning", daemon=True)).start()
+    writer = threading.Thread(target=log.warning, args=(message,), name="watchdog-warning", daemon=True)
+    writer.start()
     writer.join(POLL_S)
 
 
@@ -74,7 +75,9 @@ class Monitor:
         head_answers: Callable[[], bool],
         interrupts: bool = True,
     ) -> None:
-        self._config, self._describe, self._kill_workers = config, describe, kill_workers
+        self._config = config
+        self._describe = describe
+        self._kill_workers = kill_workers
         self.on_failure: Callable[[RunFailedError], None] = lambda _: None
         self._nodes = [_NodeState(probe) for probe in probes]
         self._hosts = {rank: probe.host for probe in probes for rank in probe.ranks}
@@ -82,11 +85,16 @@ class Monitor:
         self._settled_logs = dict.fromkeys(self._hosts, NO_COLLECTIVES)
         self._call: Call | None = None
         self._error: RunFailedError | None = None
-        self._reported = self._closed = False
-        self._now = self._progress_at = self._head_heard_at = 0.0
+        self._reported = False
+        self._closed = False
+        self._now = 0.0  # This clock counts only the time for which the driver was awake.
+        self._progress_at = 0.0
+        self._head_heard_at = 0.0
         self._failing_since: float | None = None
         self._stopped_since: dict[int, float] = {}
-        self._lock, self._wake, self._failed = threading.RLock(), threading.Event(), threading.Event()
+        self._lock = threading.RLock()
+        self._wake = threading.Event()
+        self._failed = threading.Event()
         self._interrupts = interrupts and threading.current_thread() is threading.main_thread()
         self._outer_handler = signal.signal(INTERRUPT, self._on_interrupt) if self._interrupts else None
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -109,7 +117,8 @@ class Monitor:
     def watching(self, method: str, ranks: range, slow: bool) -> Iterator[Call]:
         self.raise_if_ended()
         with self._lock:
-            self._call, self._progress_at = Call(method, ranks, slow), self._now
+            self._call = Call(method, ranks, slow)
+            self._progress_at = self._now
         try:
             yield self._call
         except BaseException:
@@ -118,9 +127,15 @@ class Monitor:
         self._call = None
         self.raise_if_failed()
 
+    def called_again(self, call: Call, ranks: range) -> None:
+        with self._lock:
+            for rank in ranks:
+                call.replies.pop(rank, None)
+
     def received(self, call: Call, rank: int, reply: Reply) -> None:
         with self._lock:
-            call.replies[rank], self._progress_at = reply, self._now
+            call.replies[rank] = reply
+            self._progress_at = self._now
             if not reply.raised:
                 self._settled_logs[rank] = reply.collectives
         if reply.raised:
@@ -128,11 +143,12 @@ class Monitor:
 
     def confirms(self, call: Call) -> bool:
         """Whether a call that every rank has answered is sound: mispaired collectives can return without a hang."""
-        sound = not any(reply.raised for reply in call.replies.values()) and not judge(self._snapshot(), float("inf"))
-        if not sound:
+        has_raised = any(reply.raised for reply in call.replies.values())
+        if has_raised or judge(self._snapshot(), stall_timeout_s=float("inf")):
             self._wake.set()
             self._failed.wait(URGENT_POLL_S)
-        return sound
+            return False
+        return True
 
     def raise_if_failed(self) -> None:
         if self._error:
@@ -167,16 +183,18 @@ class Monitor:
         while not self.ended:
             self._wake.wait(POLL_S if self._failing_since is None else URGENT_POLL_S)
             self._wake.clear()
-            before, looked_at = looked_at, time.monotonic()
+            before = looked_at
+            looked_at = time.monotonic()
             self._now += min(looked_at - before, LONGEST_TICK_S)
             try:
                 self._observe()
                 self._decide()
             except Exception as error:  # A watchdog that ended silently would let the run hang.
-                self.fail(WorkerError(replace(describe_stall(self._snapshot()), message=f"Watchdog error: {error!r}")))
+                stall = describe_stall(self._snapshot())
+                self.fail(WorkerError(replace(stall, message=f"Watchdog error: {error!r}")))
 
     def _ping(self, head_answers: Callable[[], bool]) -> None:
-        """It has a thread of its own, because a head that is cut off takes a while not to answer."""
+        """The pings have a thread of their own, because a head that is cut off takes a while not to answer."""
         while not self.ended:
             if head_answers():
                 self._head_heard_at = self._now
@@ -188,10 +206,12 @@ class Monitor:
         futures.wait([node.request for node in self._nodes if node.request], timeout=POLL_S / 5)
         for node in self._nodes:
             if node.request and node.request.done():
-                answer, node.request = node.request, None
+                answer = node.request
+                node.request = None
                 node.gone = answer.exception() is not None
                 if not node.gone:
-                    (processes, node.memory), node.heard_at = answer.result(), self._now
+                    processes, node.memory = answer.result()
+                    node.heard_at = self._now
                     self._note(processes)
 
     def _note(self, processes: dict[int, Process]) -> None:
@@ -205,12 +225,14 @@ class Monitor:
             self._processes[rank] = process
 
     def _decide(self) -> None:
-        call, snapshot = self._call, self._snapshot()
+        call = self._call
+        snapshot = self._snapshot()
         if self._failing_since is None and any(view.raised or view.process.exit for view in snapshot.ranks):
             self._failing_since = self._now
         key = "startup_timeout_s" if call and call.slow else "stall_timeout_s"
         limit = getattr(self._config, key)
-        if failure := judge(snapshot, limit):
+        failure = judge(snapshot, limit)
+        if failure:
             if failure.kind in ("stalled", "deadlock"):
                 failure.stacks = self._stacks()
             if failure.kind == "stalled" and snapshot.idle_for_s >= limit:
@@ -218,16 +240,22 @@ class Monitor:
             self.fail(WorkerError(failure))
         elif call and not call.warned and snapshot.idle_for_s >= self._config.warning_time(limit):
             call.warned = True
-            stall, stacks = describe_stall(snapshot).message, format_stacks(self._stacks())
+            stall = describe_stall(snapshot).message
+            stacks = format_stacks(self._stacks())
             warn_without_waiting(f"{call.method}: {stall} The run fails at {limit:g} s (watchdog.{key}).\n{stacks}")
 
     def _stacks(self) -> dict[int, str]:
-        answered = futures.wait([node.probe.tell(NodeProbe.stacks) for node in self._nodes], timeout=1).done
-        return dict(sorted(item for answer in answered if not answer.exception() for item in answer.result().items()))
+        requests = [node.probe.tell(NodeProbe.stacks) for node in self._nodes]
+        stacks: dict[int, str] = {}
+        for answer in futures.wait(requests, timeout=1).done:
+            if not answer.exception():
+                stacks.update(answer.result())
+        return dict(sorted(stacks.items()))
 
     def _snapshot(self) -> Snapshot:
         with self._lock:
-            call, now = self._call, self._now
+            call = self._call
+            now = self._now
             ranks = [self._view(rank, call) for rank in self._hosts]
             idle_for_s = now - self._progress_at if call else 0.0
         nodes = [
@@ -236,11 +264,17 @@ class Monitor:
         ]
         failing_for_s = 0.0 if self._failing_since is None else now - self._failing_since
         return Snapshot(
-            ranks, nodes, call.method if call else None, idle_for_s, failing_for_s, now - self._head_heard_at
+            ranks=ranks,
+            nodes=nodes,
+            method=call.method if call else None,
+            idle_for_s=idle_for_s,
+            failing_for_s=failing_for_s,
+            head_silent_for_s=now - self._head_heard_at,
         )
 
     def _view(self, rank: int, call: Call | None) -> RankView:
-        process, reply = self._processes[rank], call.replies.get(rank) if call else None
+        process = self._processes[rank]
+        reply = call.replies.get(rank) if call else None
         running = call is not None and rank in call.ranks and reply is None
         raised = reply.raised if reply else None
         if not running and not raised:  # The probe's copy may be older than the rank's last reply.

@@ -120,7 +120,8 @@ class NodeProbe:
 def _oom_kills() -> int:
     for path in OOM_COUNTERS:
         with contextlib.suppress(OSError, KeyError):
-            return int(dict(line.split() for line in Path(path).read_text().splitlines())["oom_kill"])
+            counters = dict(line.split() for line in Path(path).read_text().splitlines())
+            return int(counters["oom_kill"])
     return 0
 
 
@@ -129,7 +130,7 @@ class ProbeHandle:
 
     def __init__(self, node: Node, config: WatchdogConfig) -> None:
         self.ranks = node.ranks
-        self.host = self.label = node.address
+        self.label = node.address  # `ask` names the node by this until the probe has told its host name.
         self._timeout_s = config.cluster_timeout_s
         self._local = node.is_local
         if self._local:

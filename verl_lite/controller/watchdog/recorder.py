@@ -19,7 +19,7 @@ from typing import Any
 from verl_lite.controller.watchdog.board import Board
 from verl_lite.controller.watchdog.device import DeviceQueue
 from verl_lite.controller.watchdog.observations import Collective, CollectiveLog, Group
-from verl_lite.progress import report_progress
+from verl_lite.utils.progress import report_progress
 
 REMEMBERED = 8
 QUIET_S = 1.0
@@ -47,7 +47,9 @@ class CollectiveRecorder:
         self._board = board
         self._recent: dict[Group, tuple[Collective, ...]] = {}
         self._groups: dict[Any, Group] = {}
-        self._main, self._local, self._lock = threading.current_thread(), threading.local(), threading.RLock()
+        self._main = threading.current_thread()
+        self._local = threading.local()
+        self._lock = threading.RLock()
         self._device = DeviceQueue()
         self._blocked_in: Group | None = None
         self._unreached: dict[Group, int] = {}
@@ -64,12 +66,15 @@ class CollectiveRecorder:
 
         # On CUDA, backward would run on a thread of autograd's, and a stack would show no more than `backward()`.
         torch.autograd.set_multithreading_enabled(False)
-        threading.Thread(target=self._follow_the_device, name="device-queue", daemon=True).start()
         for name, traits in RECORDED.items():
             if hasattr(dist, name):
                 wrapper = self._wrap(getattr(dist, name), *traits)
                 setattr(dist, name, wrapper)
                 setattr(dist.distributed_c10d, name, wrapper)
+
+    def follow_the_device(self) -> None:
+        self._device.avoid_captures()
+        threading.Thread(target=self._poll_the_device, name="device-queue", daemon=True).start()
 
     def _wrap(self, function: Callable[..., Any], operation: str, sized: bool, waits: bool) -> Callable[..., Any]:
         names = list(inspect.signature(function).parameters)
@@ -80,14 +85,16 @@ class CollectiveRecorder:
             group = None if getattr(self._local, "inside", False) else self._group(given.get("group"))
             if group is None:
                 return function(*args, **kwargs)
-            tensor, on_main = given.get(names[0]), threading.current_thread() is self._main
+            tensor = given.get(names[0])
+            on_main = threading.current_thread() is self._main
             even = sized and given.get("output_split_sizes") is None and tensor is not None
             # NCCL only enqueues, and another thread does not hold the rank up, so neither proves that it waits.
             blocks = on_main and waits and not given.get("async_op") and _is_filled_on_cpu(tensor, operation)
             with self._lock:
                 self._append(group, f"{operation} of {_size(tensor)}" if even else operation, on_main)
                 self._device.note(group, tensor)
-                self._unreached, self._issued_at = {}, time.monotonic()
+                self._unreached = {}
+                self._issued_at = time.monotonic()
                 self._post(group if blocks else self._blocked_in)
             self._local.inside = True
             try:
@@ -105,18 +112,18 @@ class CollectiveRecorder:
             self._blocked_in = blocked_in
             self._board.post(CollectiveLog(self._recent, blocked_in, self._unreached))
 
-    def _follow_the_device(self) -> None:
-        """It asks the device only once the host has gone quiet, so a healthy step never pays for it."""
+    def _poll_the_device(self) -> None:
+        """The device is asked only once the host has gone quiet, so a healthy step never pays for it."""
         while True:
             time.sleep(QUIET_S / 2)
             with self._lock, contextlib.suppress(RuntimeError):  # The main thread reports the device's errors.
-                if (
-                    time.monotonic() - self._issued_at > QUIET_S
-                    and (now := self._device.unreached()) != self._unreached
-                ):
+                if time.monotonic() - self._issued_at <= QUIET_S:
+                    continue
+                unreached = self._device.unreached()
+                if unreached != self._unreached:
                     if self._unreached:
                         report_progress()
-                    self._unreached = now
+                    self._unreached = unreached
                     self._post(self._blocked_in)
 
     def _group(self, process_group: Any) -> Group | None:
@@ -134,14 +141,15 @@ class CollectiveRecorder:
 
     def _append(self, group: Group, signature: str, on_main: bool) -> None:
         recent = self._recent.get(group, ())
-        number, digest = (recent[-1].number, recent[-1].digest) if recent else (0, 0)
+        number = recent[-1].number if recent else 0
+        digest = recent[-1].digest if recent else 0
         thread = "" if on_main else _name_of(threading.current_thread())
         collective = Collective(number + 1, signature, _call_site(), zlib.crc32(signature.encode(), digest), thread)
         self._recent[group] = (*recent[1 - REMEMBERED :], collective)
 
 
 def _name_of(thread: threading.Thread) -> str:
-    """Without its digits, it is the same on every rank."""
+    """The thread's name without its digits, which is the same on every rank."""
     return re.sub(r"\d", "", thread.name) or "unnamed"
 
 

@@ -18,32 +18,45 @@ from typing import Any
 
 # The driver's progress counter, its step or -1, and whether it is in a slow phase.
 BOARD = struct.Struct("qqq")
-DUMP_STACK, INTERRUPT = signal.SIGRTMIN + 1, signal.SIGURG
+DUMP_STACK = signal.SIGRTMIN + 1
+INTERRUPT = signal.SIGURG
 # With libc's `_exit` as its handler, a signal's number becomes the exit code, and this one's is 3.
 EXIT_WITH_3 = signal.SIGQUIT
-POLL_S, LONGEST_TICK_S, PATIENCE_S = 0.2, 1.0, 2.5
+POLL_S = 0.2
+LONGEST_TICK_S = 1.0
+PATIENCE_S = 2.5
 IN_A_DEBUGGER = re.compile(r" in (interaction|cmdloop|interact|_?do_wait_suspend)$", re.MULTILINE)
 
 
 class Sentry:
     def __init__(self, settings: dict[str, Any]) -> None:
-        self._settings, self._driver, self._folder = settings, settings["pid"], Path(settings["folder"])
+        self._settings = settings
+        self._driver = settings["pid"]
+        self._folder = Path(settings["folder"])
 
     def watch(self) -> None:
-        seen, idle_for_s, warned, looked_at = None, 0.0, False, time.monotonic()
+        seen = None
+        idle_for_s = 0.0
+        warned = False
+        looked_at = time.monotonic()
         while os.getppid() == self._driver:
             time.sleep(POLL_S)
-            before, looked_at = looked_at, time.monotonic()
-            _, step, slow = board = BOARD.unpack((self._folder / "board").read_bytes())
+            before = looked_at
+            looked_at = time.monotonic()
+            board = BOARD.unpack((self._folder / "board").read_bytes())
+            _, step, slow = board
             if board != seen:
-                seen, idle_for_s, warned = board, 0.0, False
+                seen = board
+                idle_for_s = 0.0
+                warned = False
             elif not self._is_suspended():
                 idle_for_s += min(looked_at - before, LONGEST_TICK_S)
             key, warn_after, limit = self._settings["limits"][slow]
             if idle_for_s < (limit if warned else warn_after):
                 continue
             message = f"The driver has made no progress for {idle_for_s:.0f} s."
-            if IN_A_DEBUGGER.search(stack := self._stack()):
+            stack = self._stack()
+            if IN_A_DEBUGGER.search(stack):
                 seen = None
             elif warned:
                 advice = f"If this work is slow but healthy, raise watchdog.{key}, or call report_progress() in it."
@@ -66,10 +79,9 @@ class Sentry:
             time.sleep(POLL_S)
         if os.getppid() == self._driver:
             # The write is in a thread because stderr may be the very pipe that is full.
-            report = (
-                f"\nStack of the driver:\n{stack}\n\nThe run failed (stalled): pid {self._driver}\n{message}\n".encode()
-            )
-            (writer := threading.Thread(target=os.write, args=(2, report), daemon=True)).start()
+            report = f"\nStack of the driver:\n{stack}\n\nThe run failed (stalled): pid {self._driver}\n{message}\n"
+            writer = threading.Thread(target=os.write, args=(2, report.encode()), daemon=True)
+            writer.start()
             writer.join(0.3)
             os.kill(self._driver, EXIT_WITH_3)
 
@@ -77,10 +89,12 @@ class Sentry:
         print(json.dumps(message), flush=True)
 
     def _is_suspended(self) -> bool:
-        return Path(f"/proc/{self._driver}/stat").read_text().rpartition(")")[2].split()[0] in "Tt"
+        stat = Path(f"/proc/{self._driver}/stat").read_text()
+        state = stat.rpartition(")")[2].split()[0]  # The state follows the command's name, which may hold anything.
+        return state in "Tt"
 
     def _stack(self) -> str:
-        """Of the thread that trains, in the order of a traceback."""
+        """The stack of the thread that trains, in the order of a traceback."""
         os.truncate(self._folder / "stack", 0)
         os.kill(self._driver, DUMP_STACK)
         time.sleep(POLL_S)

@@ -6,10 +6,12 @@ import reprlib
 from collections.abc import Sequence
 from itertools import pairwise
 
+from verl_lite.reward.answers.money import currencies_agree
 from verl_lite.reward.answers.parser import Node, UnreadableError, negative, number, parse
 from verl_lite.reward.answers.tokens import join_thousands, tokenize
 from verl_lite.reward.answers.values import equal, mp, sample, variables
 from verl_lite.reward.answers.words import units_agree
+from verl_lite.reward.answers.worked_out import is_worked_out
 
 MAX_CHARACTERS = 1000
 INFINITY = Node("symbol", label="\\infty")
@@ -24,10 +26,14 @@ _reported: set[str] = set()
 def same_answer(answer: str, truth: str) -> bool:
     r"""Whether the whole of `answer` has the value of `truth`. What has no value here must be spelled the same.
 
+    Where the truth is worked out, the answer must be too, or a model would be paid for restating the question.
+
     >>> same_answer("x = 0.5", r"\dfrac12"), same_answer("31_7", "31_5")
     (True, False)
     """
     if max(len(answer), len(truth)) <= MAX_CHARACTERS:
+        if not currencies_agree(answer, truth):
+            return False
         if not (spelling := _spelling(answer)) or spelling == _spelling(truth):
             return bool(spelling)
         if (choice := CHOICE.fullmatch(answer)) or (choice := CHOICE.fullmatch(truth)):
@@ -40,8 +46,9 @@ def same_answer(answer: str, truth: str) -> bool:
         role, text = "answer", answer
         given = read(answer)
         if STORED_FLOAT.fullmatch(truth) and not STORED_FLOAT.search(answer) and given.kind in ("/", "*", "^"):
-            return not variables(given) and mp.almosteq(mp.convert(sample(given)[0]), mp.mpf(truth), 1e-14, 0)
-        return _same(given, expected)
+            is_a_value = not variables(given) and is_worked_out(given)
+            return is_a_value and mp.almosteq(mp.convert(sample(given)[0]), mp.mpf(truth), 1e-14, 0)
+        return _same(given, expected) and (is_worked_out(given) or not is_worked_out(expected))
     except (UnreadableError, RecursionError) as error:
         _report_once(role, text, str(error) if isinstance(error, UnreadableError) else "it is nested too deeply")
         return False
@@ -78,10 +85,12 @@ def _spelling(text: str) -> str:
 
 def _same_choice(choice: re.Match[str], answer: str, truth: str) -> bool:
     """`(C) 12` is the same as `C`, as `12`, and as another spelling of both."""
-    other = truth if choice.string is answer else answer
-    if both := CHOICE.fullmatch(other):
-        return both[1] == choice[1] and same_answer(choice[2], both[2])
-    return _spelling(other).strip("()") == choice[1] or same_answer(choice[2], other)
+    letter, value = choice.groups()
+    if choice.string is not answer:
+        return _spelling(answer).strip("()") == letter or same_answer(answer, value)
+    if both := CHOICE.fullmatch(truth):
+        return both[1] == letter and same_answer(value, both[2])
+    return _spelling(truth).strip("()") == letter or same_answer(value, truth)
 
 
 def _same(answer: Node, truth: Node) -> bool:
@@ -162,11 +171,17 @@ def _same_quantity(answer: Node, truth: Node) -> bool:
     if units_agree(our_unit, their_unit) and _same(ours, theirs):
         return True
     # 40% is both the 40 of "what percent" and the number 0.4.
-    if {our_unit, their_unit} == {frozenset("%"), frozenset()}:
-        return _same(
-            *(Node("/", (node, number(100 if unit else 1))) for node, unit in map(_without_unit, (answer, truth)))
-        )
+    if their_unit == {"%"} and not our_unit:
+        return _same(ours, Node("/", (theirs, number(100))))
+    if our_unit == {"%"} and not their_unit:
+        is_a_step = not is_worked_out(ours)  # As in `220 * 10% = 22`.
+        return _same(Node("/", (ours, number(100))), theirs) and (is_a_step or _may_be_a_share(theirs))
     return False
+
+
+def _may_be_a_share(truth: Node) -> bool:
+    """A truth of 18 counts something, so 1800% is not it."""
+    return all(value is None or abs(value) <= 1 for value in sample(truth))
 
 
 def _same_relation(answer: Node, truth: Node) -> bool:

@@ -12,6 +12,7 @@ CALLS = tuple(f"\\{name}" for name in FUNCTIONS)
 FENCES = {"|": ("|", "abs"), "\\lfloor": ("\\rfloor", "floor"), "\\lceil": ("\\rceil", "ceil")}
 SYMBOL = re.compile(r"\\(pi|infty|alpha|beta|gamma|delta|theta|lambda|mu|rho|sigma|tau|phi|omega|ell)|[^\W\d_]+")
 OPENINGS = ("(", "{", "\\frac", "\\sqrt", "\\binom", "\\lfloor", "\\lceil", "\\begin{matrix}", *CALLS)
+MULTIPLE = "multiple"  # The label of the product that `5 million` stands for.
 
 
 class UnreadableError(Exception):
@@ -46,6 +47,13 @@ def parse(tokens: list[Token]) -> Node:
 
 def _joined(kind: str, parts: list[Node]) -> Node:
     return parts[0] if len(parts) == 1 else Node(kind, tuple(parts))
+
+
+def _union(parts: list[Node]) -> Node:
+    """The members of the sets, each once, and the intervals."""
+    members = [member for part in parts for member in (part.parts if part.kind == "set" else [part])]
+    kind = "set" if all(part.kind == "set" for part in parts) else "list"
+    return Node(kind, tuple(dict.fromkeys(members)))
 
 
 def _holds_relation(node: Node) -> bool:
@@ -121,11 +129,13 @@ class _Parser:
         parts, separator = [self._sum()], self._peek()
         while separator in (":", "\\cup") and self._accept(separator):
             parts.append(self._sum())
-        return self._with_unit(_joined("ratio" if separator == ":" else "list", parts))
+        if separator == "\\cup":
+            return self._with_unit(_union(parts))
+        return self._with_unit(_joined("ratio", parts))
 
     def _with_unit(self, node: Node) -> Node:
         while self._peek().lower() in MULTIPLES:
-            node = Node("*", (node, number(MULTIPLES[self._take().lower()])))
+            node = Node("*", (node, number(MULTIPLES[self._take().lower()])), MULTIPLE)
         words: list[str] = []
         while self._at_word() or self._peek() in ("%", "°") or (words and self._peek().isalpha()):
             words.append(self._take())
@@ -152,9 +162,10 @@ class _Parser:
     def _product(self) -> Node:
         factors = [self._signed()]
         while True:
-            if operator := self._accept("*", "/"):
-                factor = self._signed()
-                factors.append(factor if operator == "*" else Node("/", (number(1), factor)))
+            if self._accept("*"):
+                factors.append(self._signed())
+            elif operator := self._accept("/", "÷"):
+                factors.append(Node("/", (number(1), self._signed()), operator))
             elif self._at_factor():
                 factors.append(self._power())
             else:

@@ -14,7 +14,7 @@ NUMERAL = r"(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)"
 # Each group starts with the token that stands for its spellings.
 _SYNONYMS = r"""
     \frac \dfrac \tfrac \cfrac ; \binom \dbinom \tbinom ; \sqrt sqrt √ ; \pi pi π ; \theta θ ; \emptyset \varnothing ∅ ;
-    \infty ∞ inf infinity ; * \cdot \times \ast × · ⋅ ; / \div ÷ ; - − – ; \pm ± ; \mp ∓ ; \cup ∪ ; \in ∈ ; \approx ≈ ;
+    \infty ∞ inf infinity ; * \cdot \times \ast × · ⋅ ; ÷ \div ; - − – ; \pm ± ; \mp ∓ ; \cup ∪ ; \in ∈ ; \approx ≈ ;
     <= \le \leq \leqslant ≤ ; >= \ge \geq \geqslant ≥ ; < \lt ; > \gt ; \ne \neq ≠ ; % \% ; ° \degree ; \{ \lbrace ;
     \} \rbrace ; | \vert \lvert \rvert \mid ; ( \langle ; ) \rangle ; , and or 、 或 ; \ldots \dots \cdots ;
     \phi \varphi
@@ -37,6 +37,7 @@ TOKEN = re.compile(
 INEQUALITY = r"(?:[<>≤≥]|\\[lg](?:eq?|t)(?![a-z]))"
 REWRITES = (
     (r"(?<=[\w)])(\*\*(?=[\w(-])| \*\* )", "^"),
+    ("¢", " cents"),
     (r"\^\s*(\\circ|\{\s*\\circ\s*\})", "°"),
     (r"(?<=\d)(\{,\}|,\\!\s*|\\,|\\ )(?=\d{3}(?!\d))", ""),
     (r"(?<![\d.,])[1-9]\d{0,2}( \d{3})+(?![\d/])", lambda number: number[0].replace(" ", "")),

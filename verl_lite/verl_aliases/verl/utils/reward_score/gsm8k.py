@@ -9,12 +9,13 @@ NUMBER = r"-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)"
 
 def extract_solution(solution_str: str, method: str = "strict") -> str | None:
     """The number after `####` if it is the whole answer, or with `flexible` the last number. It has no commas."""
+    reply = extraction.reply_in(solution_str)
     if _is_strict(method):
-        answer = extraction.after_hashes(solution_str) or ""
-        first = re.findall(NUMBER, answer.replace("$", ""))[:1]
+        answer = extraction.after_hashes(reply) or ""
+        first = re.findall(NUMBER, answer.replace("\\$", "").replace("$", ""))[:1]
         numbers = [number for number in first if scorers.score_gsm8k(solution_str, number)]
     else:
-        numbers = re.findall(NUMBER, solution_str)
+        numbers = re.findall(NUMBER, reply)
     return numbers[-1].replace(",", "") if numbers else None
 
 
@@ -24,7 +25,7 @@ def compute_score(
     if not _is_strict(method):
         answer = extract_solution(solution_str, method)
         return 0 if answer is None else score if same_answer(answer, str(ground_truth)) else format_score
-    if extraction.after_hashes(solution_str) is None:
+    if extraction.after_hashes(extraction.reply_in(solution_str)) is None:
         return 0
     return score if scorers.score_gsm8k(solution_str, ground_truth) else format_score
 

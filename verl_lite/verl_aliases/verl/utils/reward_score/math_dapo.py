@@ -20,7 +20,7 @@ def verify(
     solution_str: str, answer: Any, strict_box_verify: bool = False, pause_tokens_index: list[int] | None = None
 ) -> tuple[bool, str | None]:
     if not strict_box_verify:
-        return _judge(extraction.final_answer(solution_str), answer)
+        return _judge(extraction.final_answer(extraction.reply_in(solution_str)), answer)
     score, boxed = is_correct_strict_box(solution_str, answer, pause_tokens_index)
     return score > 0, boxed
 
@@ -29,13 +29,13 @@ def is_correct_minerva(
     solution_str: str, gt: Any, gt_need_extract: bool = False, answer_pattern: str = r"(?i)answer\s*:\s*(.+)"
 ) -> tuple[bool, str]:
     """A boxed ground truth is recognised with or without `gt_need_extract`."""
-    lines = re.findall(answer_pattern, solution_str)
+    lines = re.findall(answer_pattern, extraction.reply_in(solution_str))
     return _judge(extraction.final_answer(f"Answer: {lines[-1]}") if lines else None, gt)
 
 
 def is_correct_strict_box(pred: str, gt: Any, pause_tokens_index: list[int] | None = None) -> tuple[int, str | None]:
     start = max(pause_tokens_index[-1] - 100, 0) if pause_tokens_index else 0
-    boxed = extraction.last_box(pred[start:])
+    boxed = extraction.last_box(extraction.reply_in(pred[start:]))
     return 1 if scorers.is_right(boxed, gt) else -1, boxed
 
 

@@ -1,6 +1,7 @@
 from typing import Any
 
 from verl_lite.reward import extraction, scorers
+from verl_lite.reward.reasoning import after_reasoning
 
 
 def normalize_answer(s: str) -> str:
@@ -16,7 +17,7 @@ def subem_check(prediction: str, golden_answers: Any) -> int:
 
 
 def extract_solution(solution_str: str) -> str | None:
-    return extraction.last_tagged(solution_str)
+    return extraction.last_tagged(after_reasoning(solution_str))
 
 
 def compute_score(

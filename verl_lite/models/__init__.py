@@ -1,0 +1,1 @@
+"""Hugging Face models as they are published: loading, overrides, LoRA and export."""

@@ -1,0 +1,257 @@
+"""The attention plans that read and write the KV pool: one for prefill, and two for decoding."""
+
+from collections.abc import Callable
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from verl_lite.attention.both_ways import Block, with_blocks
+from verl_lite.attention.linear import Inputs, Runs, advance, empty_state
+from verl_lite.attention.plan import AttentionPlan
+from verl_lite.attention.segments import Sequences
+from verl_lite.attention.varlen import AttentionOptions, VarlenKernel, soft_cap
+from verl_lite.devices.transfer import to_device
+from verl_lite.rollout.hf.decoders import Prefill
+
+# (the pool's table, and each row's batch slot, length with its new token, and shared length) -> one step's plan
+DecodeAttention = Callable[[Tensor, Tensor, Tensor, Tensor], AttentionPlan]
+
+
+class PrefillAttention:
+    """Writes the new tokens' keys and values to the pool, and then attends to each row's whole context there."""
+
+    def __init__(
+        self, rows: list[Prefill], kernel: VarlenKernel, device: torch.device, both_ways: bool = False
+    ) -> None:
+        self._blocks = _blocks_of(rows, device) if both_ways else []
+        self.dynamic_tensors: list[Tensor] | None = None
+        self._kernel = kernel
+        self._rows = rows
+        new_slots = [row.kv_slots[row.cached :] for row in rows]
+        all_slots = [row.kv_slots for row in rows]
+        self._new_slots = to_device(np.concatenate(new_slots), device)
+        query_lengths = [len(slots) for slots in new_slots]
+        key_lengths = [len(slots) for slots in all_slots]
+        self._sequences = Sequences(query_lengths, key_lengths, all_slots, device)
+
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        cache = module.layer_cache
+        cache.keys[self._new_slots] = key
+        cache.values[self._new_slots] = value
+        output = self._kernel(query, cache.keys, cache.values, self._sequences, options)
+        return with_blocks(output, query, cache.keys, cache.values, self._blocks, options)
+
+    def recur(self, module: Any, inputs: Inputs) -> Tensor:
+        """With states nothing is cached, so each row starts from an empty one."""
+        runs, batch_slots, in_order = self._runs
+        output, states = runs.run(module, inputs, empty_state(module, inputs, len(self._rows)))
+        module.layer_states.write(batch_slots, states)
+        return output.index_select(0, in_order)
+
+    @cached_property
+    def _runs(self) -> tuple[Runs, Tensor, Tensor]:
+        device = self._sequences.device
+        ends = accumulate(self._sequences.query_lengths, initial=0)
+        runs = Runs([range(start, stop) for start, stop in pairwise(ends)], device)
+        return (
+            runs,
+            to_device([row.batch_slot for row in self._rows], device),
+            to_device(np.argsort(runs.tokens), device),
+        )
+
+
+def _blocks_of(rows: list[Prefill], device: torch.device) -> list[Block]:
+    blocks = []
+    at = 0
+    for row in rows:
+        for item in row.stretch.own_media:
+            as_queries = item.moved(at - row.cached)
+            blocks.append(Block(as_queries.start, as_queries.stop, to_device(row.kv_slots[: item.stop], device)))
+        at += row.stretch.length
+    return blocks
+
+
+class _Decoding:
+    """One step of each row's recurrent state."""
+
+    _batch_slots: Tensor
+
+    def recur(self, module: Any, inputs: Inputs) -> Tensor:
+        one_token_each = Inputs(inputs.mixed[:, None], inputs.decay[:, None], inputs.beta[:, None], inputs.taps)
+        before = module.layer_states.all.take(self._batch_slots)
+        output, after = advance(module, one_token_each, before, torch.ones_like(self._batch_slots))
+        module.layer_states.write(self._batch_slots, after)
+        return output[:, 0]
+
+
+class TritonAttention(_Decoding):
+    """Decoding with our Triton kernel, which has fixed shapes and never waits. A row of length 0 is skipped."""
+
+    def __init__(self, table: Tensor, batch_slots: Tensor, lengths: Tensor, shared: Tensor) -> None:
+        self._table = table
+        self._batch_slots = batch_slots
+        self._lengths = lengths
+        self.dynamic_tensors: list[Tensor] | None = [batch_slots, lengths]
+
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        return _paged_attention(
+            query.contiguous(),
+            key.contiguous(),
+            value.contiguous(),
+            module.layer_cache.addresses,
+            self._table,
+            self._batch_slots,
+            self._lengths,
+            options.scale,
+            options.window,
+            options.softcap,
+            options.chunked,
+            options.sinks,
+        )
+
+
+@torch.library.custom_op("verl_lite::paged_attention", mutates_args=())
+def _paged_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    addresses: Tensor,
+    table: Tensor,
+    batch_slots: Tensor,
+    lengths: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    chunked: bool,
+    sinks: Tensor | None,
+) -> Tensor:
+    from verl_lite.triton_kernels.paged_attention import attend
+
+    return attend(query, key, value, addresses, table, batch_slots, lengths, scale, window, softcap, chunked, sinks)
+
+
+_paged_attention.register_fake(lambda query, *_: torch.empty_like(query))
+
+
+class _Indices(NamedTuple):
+    """`TorchAttention`'s indices for one number of KV heads. The first two point into a pool of [slot * KV head]."""
+
+    prompt_entries: Tensor  # [prompt * KV head, shared token]
+    own_entries: Tensor  # [row * KV head, own token]
+    stack: Tensor  # For each place in the prompts' stacks, its row and KV head.
+    unstack: Tensor  # For each row and KV head, its place in the stacks.
+
+
+class TorchAttention(_Decoding):
+    """Decoding in plain torch. The rows of a prompt are stacked, so that one product reads its keys for all of them.
+
+    A row's keys are its prompt's shared tokens and then its own tokens. Each part is padded to the longest of any row.
+    """
+
+    def __init__(self, table: Tensor, batch_slots: Tensor, lengths: Tensor, shared: Tensor) -> None:
+        device = table.device
+        self._batch_slots = batch_slots
+        self.dynamic_tensors: list[Tensor] | None = None
+        self._new_slots = table[batch_slots, lengths - 1].long()
+
+        # Rows that share a KV slot share all those before it, so the last shared slot identifies a prompt.
+        last_shared = torch.where(shared > 0, table[batch_slots, shared - 1], -1)
+        prompts, self._prompt_of_row = last_shared.unique(return_inverse=True)
+        rows = torch.arange(len(batch_slots), device=device)
+        self._a_row_of_prompt = prompts.new_empty(len(prompts), dtype=torch.int64)
+        self._a_row_of_prompt.scatter_(0, self._prompt_of_row, rows)
+        has_same_prompt = self._prompt_of_row[:, None] == self._prompt_of_row
+        self._place_in_stack = has_same_prompt.tril(-1).sum(1)
+
+        prompt_width = int(shared.max())
+        own_width = int((lengths - shared).max())
+        self._widths = [prompt_width, own_width]
+        self._query_positions = lengths[:, None] - 1
+        # Padding gets a position after the query's, so the mask hides it. It reads the row's newest slot.
+        prompt_positions = torch.arange(prompt_width, device=device)
+        prompt_positions = torch.where(prompt_positions < shared[:, None], prompt_positions, self._query_positions + 1)
+        own_positions = shared[:, None] + torch.arange(own_width, device=device)
+        key_positions = torch.cat([prompt_positions, own_positions], 1)
+        self._distances = self._query_positions - key_positions
+        self._kv_slots = table[batch_slots[:, None], torch.minimum(key_positions, self._query_positions)].long()
+
+        # Layers of one kind share their mask and their indices.
+        self._masks: dict[tuple[int | None, bool], Tensor] = {}
+        self._indices: dict[int, _Indices] = {}
+
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        cache = module.layer_cache
+        cache.keys[self._new_slots] = key
+        cache.values[self._new_slots] = value
+        rows, kv_heads, _ = key.shape
+        if kv_heads not in self._indices:
+            self._indices[kv_heads] = self._build_indices(kv_heads)
+        indices = self._indices[kv_heads]
+
+        # The query becomes [row * KV head, query head of that KV head, head size].
+        query = (query * options.scale).reshape(rows * kv_heads, -1, query.shape[-1])
+        prompt_scores = _multiply_by_prompt(query, _gather(cache.keys, indices.prompt_entries).mT, indices)
+        own_scores = query @ _gather(cache.keys, indices.own_entries).mT
+        scores = torch.cat([prompt_scores, own_scores], -1)
+        scores = soft_cap(scores.float(), options.softcap).unflatten(0, (-1, kv_heads))
+        scores.add_(self._mask(options))
+
+        weights = scores.softmax(-1)
+        if options.sinks is not None:
+            share_of_real_keys = (scores.logsumexp(-1) - options.sinks.view(kv_heads, -1)).sigmoid()
+            weights *= share_of_real_keys[..., None]
+        prompt_weights, own_weights = weights.flatten(0, 1).to(query.dtype).split(self._widths, -1)
+
+        # A weighted bag of the pool's entries reads them in place.
+        bags = indices.own_entries.repeat_interleave(query.shape[1], 0)
+        bag_weights = own_weights.reshape(bags.shape)
+        from_own = embedding_bag(bags, cache.values.flatten(0, 1), mode="sum", per_sample_weights=bag_weights)
+        from_prompt = _multiply_by_prompt(prompt_weights, _gather(cache.values, indices.prompt_entries), indices)
+        output = from_prompt.flatten(0, 1) + from_own
+        return output.unflatten(0, (rows, -1))
+
+    def _mask(self, options: AttentionOptions) -> Tensor:
+        """A mask to add to the scores, which on a CPU is ten times as fast as filling them in."""
+        kind = (options.window, options.chunked)
+        if kind not in self._masks:
+            is_hidden = options.hides(self._query_positions, self._distances)
+            self._masks[kind] = torch.where(is_hidden, -torch.inf, 0.0)[:, None, None]
+        return self._masks[kind]
+
+    def _build_indices(self, kv_heads: int) -> _Indices:
+        device = self._kv_slots.device
+        heads = torch.arange(kv_heads, device=device)
+        entries = self._kv_slots[:, None] * kv_heads + heads[:, None]
+        prompt_entries, own_entries = entries.split(self._widths, -1)
+
+        # Each prompt has a stack for each KV head, and all stacks are equally high.
+        height = int(self._place_in_stack.max()) + 1
+        stack_numbers = self._prompt_of_row[:, None] * kv_heads + heads
+        unstack = (stack_numbers * height + self._place_in_stack[:, None]).ravel()
+        stack = unstack.new_zeros(len(self._a_row_of_prompt) * kv_heads * height)  # An empty place's result is unused.
+        stack[unstack] = torch.arange(len(unstack), device=device)
+        return _Indices(
+            prompt_entries=prompt_entries[self._a_row_of_prompt].flatten(0, 1).contiguous(),
+            own_entries=own_entries.flatten(0, 1).contiguous(),
+            stack=stack,
+            unstack=unstack,
+        )
+
+
+def _gather(pool: Tensor, entries: Tensor) -> Tensor:
+    """The pool's vectors at `entries`, in the shape [*entries.shape, head size]."""
+    vectors = pool.flatten(0, 1).index_select(0, entries.flatten())
+    return vectors.view(*entries.shape, pool.shape[-1])
+
+
+def _multiply_by_prompt(per_row: Tensor, per_prompt: Tensor, indices: _Indices) -> Tensor:
+    """Multiply each of [row * KV head, query head, a] by its prompt's matrix in [prompt * KV head, a, b]."""
+    stacked = per_row.index_select(0, indices.stack)
+    stacked = stacked.unflatten(0, (len(per_prompt), -1)).flatten(1, 2)
+    products = (stacked @ per_prompt).flatten(0, 1).unflatten(0, (len(indices.stack), -1))
+    return products.index_select(0, indices.unstack)

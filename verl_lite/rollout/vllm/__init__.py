@@ -1,0 +1,1 @@
+"""Generation on vLLM, inside each worker."""

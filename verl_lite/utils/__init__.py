@@ -1,0 +1,1 @@
+"""Small helpers that several packages share. None of them imports torch or Ray."""
