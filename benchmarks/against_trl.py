@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import mean
@@ -11,6 +12,7 @@ from statistics import mean
 import torch
 
 from benchmarks.measure import TRAINER, RunFailed, checkout, describe_machine, print_table, watch_run
+from benchmarks.roofline import Roofline
 from benchmarks.workload import NO_SAVE, TRL_VARIANTS, WORKLOADS, gsm8k_rows, our_overrides, write_prompts
 from tests.runs import ROLLOUT
 
@@ -20,11 +22,10 @@ TRL_ENV = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36), "HF_
 HEADER = ("Trainer", "Tokens a step", "Generate s", "Rest s", "Step s", "Range s", "Host GiB", "Device GiB")
 
 
-def trainers(name, rows, folder, arguments):
+def trainers(name, workload, model, rows, folder, arguments):
     """For each trainer, a function from a run folder to what was measured there."""
-    workload, steps = WORKLOADS[name], arguments.steps + 1
+    steps = arguments.steps + 1
     prompts = write_prompts(folder / f"{name}.jsonl", rows, workload.prompts * steps, workload.prompt_tokens)
-    model = workload.model_in(folder / f"{name}-model")
     one_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
 
     def watch(command, run, env, cwd=None):
@@ -35,7 +36,7 @@ def trainers(name, rows, folder, arguments):
 
     def trl(variant):
         command = [sys.executable, "-m", "benchmarks.trl_run", name, variant, model, prompts, str(steps)]
-        return lambda run: watch([*command, run], run, TRL_ENV)
+        return lambda run: watch([*command, run, str(workload.prompts)], run, TRL_ENV)
 
     chosen = {OURS: ours(NO_SAVE)}
     if ON_GPU and find_spec("vllm"):
@@ -44,13 +45,17 @@ def trainers(name, rows, folder, arguments):
         package = checkout(arguments.baseline, folder / name)
         saves = any("save_last" in file.read_text() for file in package.rglob("*.py"))  # 0.1.0 has no such key.
         chosen[arguments.baseline] = ours(*[NO_SAVE] * saves, cwd=package)
-    variants = list(TRL_VARIANTS)[: 0 if arguments.no_trl else None if workload.shape else 1]
+    variants = list(TRL_VARIANTS)[: None if workload.shape else 1]
+    if arguments.no_trl or workload.forgets:  # In TRL, an episode is one sequence.
+        variants = []
     return chosen | {f"TRL, {variant}": trl(variant) for variant in variants}
 
 
 def compare(name, rows, folder, arguments):
     print(f"\n## {name}")
-    starters = trainers(name, rows, folder, arguments)
+    workload = replace(WORKLOADS[name], prompts=arguments.prompts or WORKLOADS[name].prompts)
+    model = workload.model_in(folder / f"{name}-model")
+    starters = trainers(name, workload, model, rows, folder, arguments)
     results = {trainer: [] for trainer in starters}
     for turn in range(arguments.rounds):
         for number, trainer in enumerate(list(results)):
@@ -73,6 +78,24 @@ def compare(name, rows, folder, arguments):
     print(f"Generated tokens a second: {metric(ours, 'perf/generated_tokens_per_second'):,.0f}")
     print(f"Responses skipped: {metric(ours, 'actor/skipped_responses'):.0%}")
     print(f"Driver, Ray and dispatch: {1 - metric(ours, 'perf/worker_seconds') / step_seconds(ours):.1%} of a step")
+    print_roofline(Roofline(model), workload, ours, results)
+
+
+def print_roofline(roofline, workload, ours, others):
+    prefilled, generated = metric(ours, "perf/prefill_tokens"), metric(ours, "perf/generated_tokens")
+    update = metric(ours, "timing_s/update_actor")
+    phases = {
+        "Generation": (roofline.generation(workload, prefilled, generated), metric(ours, "timing_s/gen")),
+        "Update": (roofline.update(metric(ours, "perf/mfu/actor") * update), update),
+    }
+    floor = sum(least for least, _ in phases.values())
+    phases["Step"] = (floor, step_seconds(ours))
+    print(f"Tokens prefilled and generated in a step: {prefilled:,.0f} and {generated:,.0f}")
+    print(f"This machine: {roofline.flops / 1e9:,.0f} GFLOP/s and {roofline.bandwidth / 1e9:,.1f} GB/s")
+    rows = [[name, f"{least:.1f}", f"{taken:.1f}", f"{least / taken:.0%}"] for name, (least, taken) in phases.items()]
+    print_table(("Phase", "Roofline s", "Ours s", "Our share"), rows)
+    for trainer, runs in others.items():
+        print(f"\nAt the roofline, the speed-up over {trainer} would be {step_seconds(runs) / floor:.2f}")
 
 
 def summarise(trainer, runs):
@@ -99,10 +122,14 @@ def metric(runs, name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--workloads", nargs="+", choices=WORKLOADS, default=["G"] if ON_GPU else ["W", "long", "sparse"]
+        "--workloads",
+        nargs="+",
+        choices=WORKLOADS,
+        default=["G"] if ON_GPU else ["W", "long", "sparse", "A", "A-branch"],
     )
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=8 if ON_GPU else 2, help="timed steps in each run")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--prompts", type=int, help="prompts in a step, in place of the workload's")
+    parser.add_argument("--steps", type=int, default=8 if ON_GPU else 1, help="timed steps in each run")
     parser.add_argument("--baseline", metavar="COMMIT", help="also run this earlier commit")
     parser.add_argument("--no-trl", action="store_true")
     arguments = parser.parse_args()

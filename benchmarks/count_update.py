@@ -76,10 +76,11 @@ def main(path):
     count_as("Logits", logits._ChunkedSoftmax, "forward", "backward")
     count_as("FSDP and AdamW", FSDPParamGroup, "unshard", "wait_for_unshard", "post_backward")
     count_as("FSDP and AdamW", Engine, "_apply_gradients")
-    lengths = {"prompt_ids": PROMPT_TOKENS, "response_ids": G.new_tokens}
-    columns = {name: Ragged.from_rows(np.ones((rows, length)), np.int32) for name, length in lengths.items()}
-    shared = {"prefix": np.arange(rows) // G.samples}
-    batch, plan = Batch(columns | shared), PassPlan(max_tokens=BUDGET)
+    prefixes = np.arange(rows) // G.samples
+    prompts = Ragged.from_rows(np.tile(prefixes[:, None], PROMPT_TOKENS), np.int32)
+    responses = Ragged.from_rows(np.tile(np.arange(rows)[:, None], G.new_tokens), np.int32)
+    batch = Batch({"prefix": prefixes, "prompt_ids": prompts, "response_ids": responses})
+    plan = PassPlan(max_tokens=BUDGET)
     with meter, meter.inside("Layers"):
         engine.train_step(batch, plan, lambda outputs, _: (outputs["log_probs"].sum(), {}), 0.0, entropy="value")
     assert engine.layers.compiled.enabled

@@ -14,6 +14,8 @@ from tests.runs import ROOT
 
 # What an H100 reaches, in FLOP/s of bf16 products and in bytes a second.
 PRODUCTS, BANDWIDTH = 790e12, 3.0e12
+# A step over 512 rows needs 0.64 ms for its products, and 0.75 ms to read the KV cache.
+DECODE_STEP_MS = 1.39
 
 
 def count(module, model):
@@ -29,6 +31,9 @@ def decoding(folder):
     print("\n## Decoding: the host's work, and its waits for the device")
     header = ["ms a step, 8 rows", "ms a step, 512 rows", "ms to start and end 512 rows", "Waits a step"]
     print_table(header, [[f"{value:.3f}" for value in result.values()]])
+    _, _, start_and_end_ms, _ = result.values()
+    floor = G.new_tokens * DECODE_STEP_MS
+    return floor, floor + start_and_end_ms
 
 
 def update(folder):
@@ -37,6 +42,7 @@ def update(folder):
     traffic = {part: size / BANDWIDTH * 1000 for part, size in result["bytes"].items()}
     times = {"Products": result["flops"] / PRODUCTS * 1000, "Other traffic": sum(traffic.values())} | traffic
     print_table(list(times), [[f"{ms:.0f}" for ms in times.values()]])
+    return times["Products"], times["Products"] + times["Other traffic"]
 
 
 def main():
@@ -46,8 +52,9 @@ def main():
     arguments = parser.parse_args()
     print(describe_machine())
     with tempfile.TemporaryDirectory() as folder:
-        for name in arguments.only:
-            parts[name](Path(folder))
+        floor, estimate = map(sum, zip(*[parts[name](Path(folder)) for name in arguments.only], strict=True))
+    print("\n## Their sum, with each decode step taken at its floor")
+    print_table(["Floor ms", "Estimate ms", "Ratio"], [[f"{floor:.0f}", f"{estimate:.0f}", f"{estimate / floor:.2f}"]])
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from verl_lite.trainer.updates import Updater
 from verl_lite.utils.frozen_heap import frozen_heap
 
 GROUP, PROMPT_TOKENS = 8, 512
-META = dict.fromkeys(("seconds", "peak_memory_gb", "seconds_at_peak", "unknown_tokens"), 0)
+META = dict.fromkeys(("seconds", "peak_memory_gb", "seconds_at_peak", "unknown_tokens"), 0) | {"counters": {}}
 META |= {"grad_norm": 1.0, "metrics": {}}
 
 

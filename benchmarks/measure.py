@@ -94,6 +94,14 @@ def describe_machine():
     return f"{len(os.sched_getaffinity(0))} cores of {cpu}, {gpu}, torch {torch.__version__}"
 
 
+def with_the_workers_malloc():
+    """For a benchmark that runs an engine in its own process. glibc reads its settings only as a program starts."""
+    from verl_lite.workers.group import TUNED_MALLOC
+
+    if not TUNED_MALLOC.keys() <= os.environ.keys():
+        os.execve(sys.executable, sys.orig_argv, TUNED_MALLOC | dict(os.environ))
+
+
 def run_parts(parts, description):
     """The command line of a benchmark that has several parts. Each gets an empty folder."""
     by_name = {part.__name__: part for part in parts}

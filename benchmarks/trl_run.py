@@ -1,9 +1,11 @@
-"""TRL's GRPOTrainer on a workload: `trl_run WORKLOAD VARIANT MODEL PROMPTS STEPS FOLDER`."""
+"""TRL's GRPOTrainer on a workload: `trl_run WORKLOAD VARIANT MODEL PROMPTS STEPS FOLDER [PROMPTS_A_STEP]`."""
 
 import json
 import sys
 import time
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,6 +14,7 @@ from transformers import AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks import rewards
+from benchmarks.agent import observation_for
 from benchmarks.workload import LEARNING_RATE, PICTURES, TRL_VARIANTS, WORKLOADS
 
 
@@ -25,6 +28,23 @@ class Log(TrainerCallback):
         with self.file.open("a") as file:
             file.write(json.dumps(self.step) + "\n")
         self.step.clear()
+
+
+def episodes(workload, prompts, trainer):
+    """Workload A in the manner of TRL's own tool loop: each turn is one batched call on the whole history."""
+    tokenizer = trainer.processing_class
+    contexts = tokenizer.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
+    responses, masks = [[] for _ in prompts], [[] for _ in prompts]
+    for turn in range(workload.turns):
+        histories = [context + response for context, response in zip(contexts, responses, strict=True)]
+        replies = trainer._generate_single_turn(histories, None, {}, 1)[0]
+        for reply, response, mask in zip(replies, responses, masks, strict=True):
+            text = observation_for(tokenizer.decode(reply))["content"]
+            between = tokenizer.encode(f"<|im_end|>\n<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n")
+            between = between if turn < workload.turns - 1 else []
+            response += reply + between
+            mask += [1] * len(reply) + [0] * len(between)
+    return {"prompt_ids": contexts, "completion_ids": responses, "logprobs": None, "env_mask": masks}
 
 
 def main(workload, variant, model, prompts_file, steps, folder):
@@ -59,10 +79,11 @@ def main(workload, variant, model, prompts_file, steps, folder):
         max_steps=steps,
         save_strategy="no",
         report_to="none",
+        generation_kwargs={"min_new_tokens": workload.new_tokens} if workload.turns > 1 else None,
         **variant,
     )
     rows = Dataset.from_list([json.loads(line) for line in prompts_file.read_text().splitlines()])
-    options = {}
+    options = {"rollout_func": partial(episodes, workload)} if workload.turns > 1 else {}
     if workload is PICTURES:
         rows = rows.cast_column("image", Image())
         options["processing_class"] = AutoProcessor.from_pretrained(
@@ -72,9 +93,10 @@ def main(workload, variant, model, prompts_file, steps, folder):
 
 
 if __name__ == "__main__":
-    _, name, variant, model, prompts, steps, folder = sys.argv
+    _, name, variant, model, prompts, steps, folder, *a_step = sys.argv
+    chosen = (WORKLOADS | {"pictures": PICTURES})[name]
     main(
-        (WORKLOADS | {"pictures": PICTURES})[name],
+        replace(chosen, prompts=int(a_step[0])) if a_step else chosen,
         TRL_VARIANTS[variant],
         model,
         Path(prompts),

@@ -2,13 +2,14 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.agent import TURN_TOKENS, TURNS
 from tests.runs import ACTOR, MODEL, ROLLOUT, ROOT
 from verl_lite.data.public_sets import PUBLIC_SETS, write_public_set
 
@@ -31,6 +32,8 @@ class Workload:
     reward: str = "hashed"
     prompt_tokens: int | None = None
     shape: dict | None = None
+    turns: int = 1
+    forgets: bool = False
 
     def save_model(self, folder, **changes):
         """It has no stop token that it is likely to draw, so nearly every response runs to the limit."""
@@ -48,11 +51,16 @@ class Workload:
 
 W = Workload()
 G = Workload(prompts=64, new_tokens=512, micro_batch=16, shape=QWEN_05B)
+A = Workload(new_tokens=TURN_TOKENS, micro_batch=1, turns=TURNS)
+# On a CPU, a micro-batch of an agent's sequences has so many tokens. Their activations take about 6 GiB.
+AGENT_BUDGET = 4096
 PICTURES = Workload(prompts=1, new_tokens=8)
 WORKLOADS = {
     "W": W,
     "long": Workload(prompt_tokens=512),
     "sparse": Workload(reward="right_or_wrong"),
+    "A": A,
+    "A-branch": replace(A, forgets=True),
     "G": G,
     # It runs G's own commands on a CPU, to show that they work. Its figures mean nothing.
     "G-smoke": Workload(2, 4, 8, shape=QWEN_05B | {"num_hidden_layers": 1, "hidden_size": 448}),
@@ -117,4 +125,16 @@ def our_overrides(workload, prompts_file, steps, folder, model=MODEL_NAME):
         f"reward.custom_reward_function.name={workload.reward}",
         f"trainer.total_training_steps={steps}",
         f"trainer.default_local_dir={folder}",
+        *(agent_overrides(workload) if workload.turns > 1 else []),
+    ]
+
+
+def agent_overrides(workload):
+    return [
+        *([] if torch.cuda.is_available() else [f"{ACTOR}.ppo_max_token_len_per_gpu={AGENT_BUDGET}"]),
+        f"{ROLLOUT}.multi_turn.agent.path={Path(__file__).with_name('agent.py')}",
+        f"+{ROLLOUT}.multi_turn.agent.kwargs.forgets={workload.forgets}",
+        f"{ROLLOUT}.ignore_eos=true",
+        "data.max_response_length=1100",
+        "reward.custom_reward_function.path=null",
     ]

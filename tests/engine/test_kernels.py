@@ -9,23 +9,33 @@ from verl_lite.attention.segments import Segments
 
 CPU = torch.device("cpu")
 LONG = 2 * WORTH_HALVING + 89
-# Each group is a prompt's length, and then its responses'.
+# Each group is a prompt's length, and then its responses'. A response may be such a group again.
 LAYOUTS = {
     "one token": [[1]],
     "separate sequences": [[5], [LONG], [1]],
     "shared prompts": [[7, 3, 1, 9], [4], [1, 2, 2]],
     "long prompt and response": [[LONG, 5, WORTH_HALVING + 1], [3, 2]],
+    "a tree": [[7, [WORTH_HALVING + 3, [1, 4, 2], 6], 5, [2, 3]], [2]],
 }
 
 
 def lay_out(groups):
     lengths, prefixes = [], []
-    for prompt, *responses in groups:
-        prefixes += [range(0)] + [range(sum(lengths), sum(lengths) + prompt)] * len(responses)
-        lengths += [prompt, *responses]
+
+    def add(tree, prefix):
+        length, *children = tree if isinstance(tree, list) else [tree]
+        run = range(sum(lengths), sum(lengths) + length)
+        lengths.append(length)
+        prefixes.append(prefix)
+        for child in children:
+            add(child, run)
+
+    for group in groups:
+        add(group, range(0))
     visible = torch.block_diag(*(torch.ones(length, length).tril() for length in lengths)).bool()
     for rows, prefix in zip(visible.split(lengths), prefixes, strict=True):
-        rows[:, prefix.start : prefix.stop] = True
+        if prefix:
+            rows |= visible[prefix[-1]].clone()
     return Segments(lengths, CPU, prefixes), visible
 
 

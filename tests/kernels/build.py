@@ -43,11 +43,12 @@ def build_instead_of_launching(architecture):
 
 def launch_all():
     segments, rows = Segments([16], torch.device("cpu")), torch.zeros(16, dtype=torch.int64)
+    layout = (segments.tiles, segments.paths, TILE)
     for size, dtype, softcap in SHAPES:
         query, key = torch.empty(16, 14, size, dtype=dtype), torch.empty(16, 2, size, dtype=dtype)
         options, table = (0.1, 100, softcap, size == 80), torch.zeros(16, 77, dtype=torch.int32)
-        saved = packed_attention.forward(query, key, key, segments.tiles, TILE, *options)
-        packed_attention.backward(query, query, key, key, *saved, segments.positions, segments.tiles, TILE, *options)
+        saved = packed_attention.forward(query, key, key, *layout, *options)
+        packed_attention.backward(query, query, key, key, *saved, segments.positions, *layout, *options)
         paged_attention.attend(query, key, key, rows, table, rows, rows, *options, None)
         chunk, sums = torch.empty(16, 4096, dtype=dtype), torch.empty(16, 4)
         logits.accumulate(chunk, rows, sums, 0, 1.0, softcap)

@@ -74,13 +74,15 @@ def test_training_compiles_each_kind_of_layer_once_with_gradients_and_once_witho
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
-def test_decoding_compiles_each_kind_of_layer_once_and_sampling_once(device, model_type, graphs, tmp_path, monkeypatch):
+def test_a_kind_of_layer_compiles_once_for_prefill_and_once_for_decoding(
+    device, model_type, graphs, tmp_path, monkeypatch
+):
     monkeypatch.setattr("verl_lite.triton_kernels.paged_attention.MOST_SPLITS", 1)
     settings, kinds = FAMILIES[model_type]
     save_model(tmp_path, model_type, **SHAPE | settings)
     rollout = rollout_on(tmp_path, FastPaths(triton=True, compile=True), device)
     for rows in (2, 5):
-        requests = groups(Sampling(3), lengths=[6], n=rows)
+        requests = groups(Sampling(3), lengths=[4 + rows], n=rows)
         assert_as_expected(requests, generate(rollout, requests), [plain.load(tmp_path)])
     assert rollout.fast_paths == ["Triton attention", "compiled layers", "compiled sampling"]
-    assert graphs.frame_count == kinds + 1
+    assert graphs.frame_count == 2 * kinds + 1

@@ -62,7 +62,7 @@ def assert_close(ours, expected, half):
 @for_each_shape
 def test_packed_attention_and_its_gradients(device, size, heads, kv_heads, traits, half):
     torch.manual_seed(0)
-    layout, visible = lay_out([[67, 1, 131, 5], [1], [65], [1, 2, 3]])
+    layout, visible = lay_out([[67, 1, 131, [5, 2, [3, 9]]], [1], [65], [1, 2, 3]])
     segments = Segments(layout.query_lengths, device, layout.prefixes)
     visible &= within_window(layout.positions[:, None], layout.positions, traits)
     dtype = half_precision(device) if half else torch.float32

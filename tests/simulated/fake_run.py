@@ -127,7 +127,7 @@ def fullest_batch(config, plan):
     rows = MICRO_BATCHES * (plan.max_rows or plan.max_tokens // length)
     rows = min(rows, plan.rows_per_rank)
     responses = Ragged.from_rows(np.ones((rows, config.data.max_response_length)), np.int32)
-    prompts = Ragged.from_rows(np.ones((rows, config.data.max_prompt_length)), np.int32)
+    prompts = Ragged.from_rows(np.tile(np.arange(rows)[:, None], config.data.max_prompt_length), np.int32)
     per_token = ("rollout_log_probs", "advantages", "old_log_probs", "ref_log_probs", "values", "returns")
     columns = dict.fromkeys(per_token, responses.like(responses.values.astype(np.float32)))
     columns["loss_mask"] = responses.like(responses.values.astype(bool))

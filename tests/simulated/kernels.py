@@ -105,12 +105,12 @@ def oldest_seen(position, window, chunked):
     return position - position % window if chunked else position - window + 1
 
 
-def packed_attention_of(query, key, value, tiles, scale, window, SOFTCAP, CHUNKED, **_):
+def packed_attention_of(query, key, value, paths, tiles, scale, window, SOFTCAP, CHUNKED, **_):
     """The output and the log-sum-exp. Keys and values have a head for each of the queries'."""
     outputs, log_sums = [], []
-    for first, start, stop, prefix_start, prefix_length, _ in tiles.view(-1, 6).tolist():
+    for first, start, stop, path_start, prefix_length, _ in tiles.view(-1, 6).tolist():
         if first == start:
-            seen = torch.cat([torch.arange(prefix_start, prefix_start + prefix_length), torch.arange(start, stop)])
+            seen = torch.cat([paths[path_start : path_start + prefix_length], torch.arange(start, stop)])
             theirs = torch.arange(len(seen))
             mine = theirs[prefix_length:, None]
             hidden = (theirs > mine) | (theirs < oldest_seen(mine, window, CHUNKED))

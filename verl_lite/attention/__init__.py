@@ -6,7 +6,7 @@ A layer calls `plan.planned_attention`, which hands over to the input's `Attenti
     segments.py       Which tokens see which
     kernels.py        The list of kernels and the choice among them. Start there to add a back end.
     varlen.py         The libraries' kernels, which take separate sequences: flash-attn, torch's varlen and SDPA
-    shared_prefix.py  Our kernels, which read a prompt once for all its responses. `cpu.py` has the CPU's arithmetic.
+    shared_prefix.py  Our kernels, which read a shared prefix once. `cpu.py` has the CPU's arithmetic.
     both_ways.py      For a model in which a picture's tokens see each other
     linear.py         A hybrid's linear attention. `packed_recurrence.py` runs it over a packed row.
     traits.py         What a model asks of a kernel

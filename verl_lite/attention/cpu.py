@@ -1,4 +1,4 @@
-"""Attention on a CPU that reads a prompt's keys once for all its responses.
+"""Attention on a CPU that reads a prefix's keys once for all that goes on from it.
 
 Each block of keys meets all the queries that see it in one call of torch's flash kernel, and the results are merged by
 their log-sum-exp. Only torch's private operators return that, so `choose_kernel` checks this before it is used.
@@ -9,13 +9,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from verl_lite.attention.segments import Segments
+from verl_lite.attention.segments import readers_of_runs
 
 # The kernel computes whole tiles of 512 keys, hidden ones too. From this length on, halving a run pays.
 WORTH_HALVING = 256
 
 
-def forward(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> tuple[Tensor, Tensor]:
+def forward(query: Tensor, key: Tensor, value: Tensor, tiles: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp of each query's scores."""
     flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
     kv_heads = key.shape[1]
@@ -24,7 +24,7 @@ def forward(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale
     query, key, value = _by_kv_head(kv_heads, query, key, value)
     output, log_sum = _by_kv_head(kv_heads, all_outputs, all_log_sums)
 
-    for own, later in _blocks(segments):
+    for own, later in _blocks(tiles):
         inputs = _block_inputs(query, key, value, own, later)
         block_output, block_log_sum = flash(*inputs, is_causal=True, scale=scale)
         size = own.stop - own.start
@@ -46,7 +46,7 @@ def backward(
     value: Tensor,
     output: Tensor,
     log_sum: Tensor,
-    segments: Segments,
+    tiles: Tensor,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Given the merged output and log-sum-exp, the kernel returns one block's share of each gradient."""
@@ -60,7 +60,7 @@ def backward(
     grad_query, grad_key, grad_value = _by_kv_head(kv_heads, all_grad_queries, all_grad_keys, all_grad_values)
     grad_output, output, log_sum = _by_kv_head(kv_heads, grad_output, output, log_sum)
 
-    for own, later in _blocks(segments):
+    for own, later in _blocks(tiles):
         readers = slice(own.start, later.stop)
         block_grad_query, grad_key[:, :, own], grad_value[:, :, own] = flash_backward(
             grad_output[:, :, readers],
@@ -90,12 +90,12 @@ def _sum_over_query_heads(gradient: Tensor, kv_heads: int) -> Tensor:
     return gradient.unflatten(1, (kv_heads, -1)).sum(2)
 
 
-def _blocks(segments: Segments) -> Iterator[tuple[slice, slice]]:
+def _blocks(tiles: Tensor) -> Iterator[tuple[slice, slice]]:
     """A block's own tokens, and the later tokens that see it.
 
     The last block comes first, so a block's later tokens already have a result to merge with.
     """
-    for run, seen_until in zip(reversed(segments.runs), reversed(segments.seen_until), strict=True):
+    for run, seen_until in reversed(readers_of_runs(tiles)):
         blocks = [run]
         if len(run) >= WORTH_HALVING:
             half = len(run) // 2

@@ -67,9 +67,10 @@ def can_be_compiled(kernel: Kernel, traits: AttentionTraits, sliding_window: int
 @torch.inference_mode(False)
 @torch.enable_grad()
 def gap_to_sdpa(kernel: Kernel, device: torch.device, dtype: torch.dtype, traits: AttentionTraits) -> float:
-    """The largest relative error of outputs and gradients, on a shared prompt, with and without a window."""
+    """The largest relative error of outputs and gradients, on a tree of prefixes, with and without a window."""
     prompt = range(TILE + 9)
-    segments = Segments([len(prompt), 5, 3], device, [range(0), prompt, prompt])
+    branch = range(prompt.stop + 5, prompt.stop + 9)
+    segments = Segments([len(prompt), 5, len(branch), 3, 2], device, [range(0), prompt, prompt, branch, branch])
     generator = torch.Generator().manual_seed(0)
 
     def random_input(heads: int) -> Tensor:

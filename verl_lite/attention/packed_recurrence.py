@@ -1,4 +1,4 @@
-"""Linear attention over a packed row: first the runs that stand alone, then those that go on from a prompt."""
+"""Linear attention over a packed row: first the runs that stand alone, then those that go on from them, and so on."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from verl_lite.attention.linear import Inputs, Runs, empty_state
-from verl_lite.attention.segments import Segments
+from verl_lite.attention.segments import NO_PREFIX, Segments
 from verl_lite.attention.ulysses import SequenceGroup
 from verl_lite.devices.transfer import to_device
 
@@ -15,25 +15,26 @@ from verl_lite.devices.transfer import to_device
 class PackedRecurrence:
     def __init__(self, segments: Segments, group: SequenceGroup) -> None:
         device = segments.device
-        pairs = list(zip(segments.runs, segments.prefixes, strict=True))
-        alone = [run for run, prefix in pairs if not prefix]
-        later = [run for run, prefix in pairs if prefix]
-        place_of = {run: place for place, run in enumerate(alone)}
         self._group = group
-        self._count = len(alone)
-        self._alone = Runs(alone, device)
-        self._later = Runs(later, device) if later else None
-        self._prompt_of_later = to_device([place_of[prefix] for _, prefix in pairs if prefix], device)
-        tokens = np.concatenate([runs.tokens for runs in (self._alone, self._later) if runs])
+        # For each depth in the tree: its runs, and the place of each one's prefix among those of the depth before.
+        self._levels: list[tuple[Runs, Tensor]] = []
+        place_of = {NO_PREFIX: 0}
+        pairs = list(zip(segments.runs, segments.prefixes, strict=True))
+        while runs := [run for run, prefix in pairs if prefix in place_of]:
+            prefix_places = [place_of[prefix] for _, prefix in pairs if prefix in place_of]
+            self._levels.append((Runs(runs, device), to_device(prefix_places, device)))
+            place_of = {run: place for place, run in enumerate(runs)}
+        tokens = np.concatenate([level.tokens for level, _ in self._levels])
         self._in_the_rows_order = to_device(np.argsort(tokens), device)
 
     def __call__(self, module: Any, inputs: Inputs) -> Tensor:
         inputs = self._my_heads(module, inputs)
-        output, states = self._alone.run(module, inputs, empty_state(module, inputs, self._count))
-        if self._later:
-            later_output, _ = self._later.run(module, inputs, states.take(self._prompt_of_later))
-            output = torch.cat([output, later_output])
-        return self._group.split_tokens(output.index_select(0, self._in_the_rows_order))
+        states = empty_state(module, inputs, sequences=1)
+        outputs = []
+        for runs, prefix_places in self._levels:
+            output, states = runs.run(module, inputs, states.take(prefix_places))
+            outputs.append(output)
+        return self._group.split_tokens(torch.cat(outputs).index_select(0, self._in_the_rows_order))
 
     def _my_heads(self, module: Any, inputs: Inputs) -> Inputs:
         """With Ulysses, all tokens for some heads, as in softmax attention."""

@@ -24,7 +24,7 @@ ATTENTION_NAME = "verl_lite"
 class AttentionPlan(Protocol):
     """Says which tokens see which, and computes that attention. A plan reaches the layers through `planned_inputs`.
 
-    Training uses `PackedAttention`. The plans that read the KV pool are in `rollout/hf/pool_attention.py`.
+    Training uses `PackedAttention`. The plans that read the KV pool are in `rollout/hf/`.
     """
 
     # The tensors whose length varies from call to call, or None for a plan that cannot be compiled.
@@ -47,7 +47,9 @@ class PackedAttention:
         self._segments = segments
         self._kernel = kernel
         self._group = group
-        self.dynamic_tensors: list[Tensor] | None = None if blocks else [segments.tiles, segments.positions]
+        self.dynamic_tensors: list[Tensor] | None = None
+        if not blocks:
+            self.dynamic_tensors = [segments.tiles, segments.paths, segments.positions]
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         query, key, value = self._group.split_heads(query, key, value)

@@ -10,6 +10,7 @@ from torch import Tensor
 from verl_lite.devices.transfer import to_device
 
 TILE = 64
+NO_PREFIX = range(0)
 
 
 class Sequences:
@@ -46,53 +47,56 @@ class Sequences:
 
 
 class Segments(Sequences):
-    """Runs of tokens, end to end. Each run sees its prefix and then, causally, itself.
+    """Runs of tokens, end to end. Each run sees its prefix, all that its prefix sees, and then, causally, itself.
 
-    A prefix is empty, or is an earlier run. Runs with the same prefix follow it directly, as responses their prompt.
+    A prefix is empty, or is an earlier run. The runs form trees, depth first, so all that see a run follow it directly.
     A prompt of 5 tokens with responses of 2 and 3 is `Segments([5, 2, 3], device, [range(0), range(5), range(5)])`.
 
-    `tiles` and `positions` say the same in tensors, which a compiled layer can take at any size. A tile is up to `TILE`
-    tokens of one run, and six numbers: its first token, its run's start and stop, its prefix's start and length, and
-    the end of the tokens that see it.
+    `tiles`, `paths` and `positions` say the same in tensors, which a compiled layer can take at any size. A run's path
+    lists the tokens that it sees before itself. A tile is up to `TILE` tokens of one run, and six numbers: its first
+    token, its run's start and stop, its path's start in `paths` and its length, and the end of the tokens that see it.
     """
 
     def __init__(self, lengths: list[int], device: torch.device, prefixes: list[range] | None = None) -> None:
         self.runs = [range(end - length, end) for length, end in zip(lengths, accumulate(lengths), strict=True)]
-        self.prefixes = prefixes or [range(0)] * len(lengths)
-        pairs = list(zip(self.prefixes, self.runs, strict=True))
-        key_lengths = [len(prefix) + len(run) for prefix, run in pairs]
-        super().__init__(lengths, key_lengths, self._rows_of_keys(), device)
+        self.prefixes = prefixes or [NO_PREFIX] * len(lengths)
+        self._prefix_of = dict(zip(self.runs, self.prefixes, strict=True))
+        self._path_through = {NO_PREFIX: np.arange(0)}  # The runs with one prefix share one path.
+        for prefix in self.prefixes:
+            if prefix not in self._path_through:
+                self._path_through[prefix] = self.keys_of(prefix)
 
-        # For each run, the end of the last run that sees it. A run that is no prefix is seen only by itself.
-        last_reader_end = {prefix: run.stop for prefix, run in pairs}
-        self.seen_until = [last_reader_end.get(run, run.stop) for run in self.runs]
+        path_lengths = [len(self._path_through[prefix]) for prefix in self.prefixes]
+        key_lengths = [before + length for before, length in zip(path_lengths, lengths, strict=True)]
+        key_rows = list(map(self.keys_of, self.runs)) if any(self.prefixes) else None
+        super().__init__(lengths, key_lengths, key_rows, device)
 
-        self.tiles = to_device(np.ravel(self._tile_rows()), device, torch.int32)
-        positions = [len(prefix) + np.arange(len(run)) for prefix, run in pairs]
+        positions = [np.arange(start, stop) for start, stop in zip(path_lengths, key_lengths, strict=True)]
         self.positions = to_device(np.concatenate(positions), device, torch.int32)
+        self.tiles = to_device(np.ravel(self._tile_rows()), device, torch.int32)
+        # A compiled layer takes a tensor of any length from 2 on.
+        self.paths = to_device(np.concatenate([*self._path_through.values(), [0, 0]]), device, torch.int32)
 
-    @classmethod
-    def from_tiles(cls, tiles: Tensor) -> "Segments":
-        lengths = []
-        prefixes = []
-        for first_token, run_start, run_stop, prefix_start, prefix_length, _ in tiles.view(-1, 6).tolist():
-            if first_token == run_start:
-                lengths.append(run_stop - run_start)
-                prefixes.append(range(prefix_start, prefix_start + prefix_length))
-        return cls(lengths, tiles.device, prefixes)
-
-    def _rows_of_keys(self) -> list[np.ndarray] | None:
-        if not any(self.prefixes):
-            return None
-        rows = []
-        for prefix, run in zip(self.prefixes, self.runs, strict=True):
-            rows.append(np.arange(prefix.start, prefix.stop))
-            rows.append(np.arange(run.start, run.stop))
-        return rows
+    def keys_of(self, run: range) -> np.ndarray:
+        """The tokens that the run's last token sees, by their position."""
+        return np.concatenate([self._path_through[self._prefix_of[run]], np.arange(run.start, run.stop)])
 
     def _tile_rows(self) -> list[tuple[int, ...]]:
+        seen_until = {run: run.stop for run in self.runs}
+        for run, prefix in reversed(self._prefix_of.items()):
+            if prefix:
+                seen_until[prefix] = max(seen_until[prefix], seen_until[run])
+        path_starts = accumulate(map(len, self._path_through.values()), initial=0)
+        path_start = dict(zip(self._path_through, path_starts, strict=False))
+
         tiles: list[tuple[int, ...]] = []
-        for prefix, run, seen_until in zip(self.prefixes, self.runs, self.seen_until, strict=True):
-            for first_token in run[::TILE]:
-                tiles.append((first_token, run.start, run.stop, prefix.start, len(prefix), seen_until))
+        for run, prefix in self._prefix_of.items():
+            of_run = (run.start, run.stop, path_start[prefix], len(self._path_through[prefix]), seen_until[run])
+            tiles += [(first_token, *of_run) for first_token in run[::TILE]]
         return tiles
+
+
+def readers_of_runs(tiles: Tensor) -> list[tuple[range, int]]:
+    """Each run, and the end of the tokens that see it."""
+    rows = tiles.view(-1, 6).tolist()
+    return [(range(start, stop), seen_until) for first, start, stop, _, _, seen_until in rows if first == start]

@@ -1,4 +1,4 @@
-"""Attention that reads a prompt's keys once for all its responses. Tensors are [tokens, heads, head size].
+"""Attention that reads a prefix's keys once for all that goes on from it. Tensors are [tokens, heads, head size].
 
 Both kernels go through one custom operator, so that torch.compile does not look inside them.
 """
@@ -35,6 +35,7 @@ def _attend(
         value.contiguous(),
         segments.positions,
         segments.tiles,
+        segments.paths,
         options.sinks,
         options.scale,
         options.window,
@@ -52,6 +53,7 @@ def _forward(
     value: Tensor,
     positions: Tensor,
     tiles: Tensor,
+    paths: Tensor,
     sinks: Tensor | None,
     scale: float,
     window: int | None,
@@ -63,9 +65,11 @@ def _forward(
     if triton:
         from verl_lite.triton_kernels import packed_attention
 
-        output, log_sum = packed_attention.forward(query, key, value, tiles, TILE, scale, window, softcap, chunked)
+        output, log_sum = packed_attention.forward(
+            query, key, value, tiles, paths, TILE, scale, window, softcap, chunked
+        )
     else:
-        output, log_sum = cpu.forward(query, key, value, Segments.from_tiles(tiles), scale)
+        output, log_sum = cpu.forward(query, key, value, tiles, scale)
     if sinks is None:
         return output, log_sum
     # A sink is one more key, whose value is 0. Once these results include it, the kernels' gradients do too.
@@ -84,6 +88,7 @@ def _backward(
     log_sum: Tensor,
     positions: Tensor,
     tiles: Tensor,
+    paths: Tensor,
     scale: float,
     window: int | None,
     softcap: float | None,
@@ -95,31 +100,44 @@ def _backward(
         from verl_lite.triton_kernels import packed_attention
 
         return packed_attention.backward(
-            grad_output, query, key, value, output, log_sum, positions, tiles, TILE, scale, window, softcap, chunked
+            grad_output,
+            query,
+            key,
+            value,
+            output,
+            log_sum,
+            positions,
+            tiles,
+            paths,
+            TILE,
+            scale,
+            window,
+            softcap,
+            chunked,
         )
-    return cpu.backward(grad_output, query, key, value, output, log_sum, Segments.from_tiles(tiles), scale)
+    return cpu.backward(grad_output, query, key, value, output, log_sum, tiles, scale)
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    query, key, value, positions, tiles, sinks, *settings = inputs
+    query, key, value, positions, tiles, paths, sinks, *settings = inputs
     attended, log_sum = output
-    ctx.save_for_backward(query, key, value, attended, log_sum, positions, tiles, sinks)
+    ctx.save_for_backward(query, key, value, attended, log_sum, positions, tiles, paths, sinks)
     ctx.settings = settings
 
 
 def _differentiate(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     """A gradient, or None, for each input of `_forward`."""
-    query, key, value, output, log_sum, positions, tiles, sinks = ctx.saved_tensors
+    query, key, value, output, log_sum, positions, tiles, paths, sinks = ctx.saved_tensors
     grad_sinks = None
     if sinks is not None:
         share_of_sink = (sinks - log_sum).exp()
         along_output = (grad_output.float() * output).sum(-1)
         grad_sinks = -(share_of_sink * along_output).sum(0).to(sinks.dtype)
     grad_query, grad_key, grad_value = _backward(
-        grad_output.contiguous(), query, key, value, output, log_sum, positions, tiles, *ctx.settings
+        grad_output.contiguous(), query, key, value, output, log_sum, positions, tiles, paths, *ctx.settings
     )
     for_settings = [None] * len(ctx.settings)
-    return grad_query, grad_key, grad_value, None, None, grad_sinks, *for_settings
+    return grad_query, grad_key, grad_value, None, None, None, grad_sinks, *for_settings
 
 
 def _forward_shapes(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from verl_lite.devices.meshes import meshes
 
 
 class SequenceGroup:
-    """`size` neighbouring ranks that work on the same tokens. With size 1, every method returns its input."""
+    """`size` neighbouring ranks that work on the same tokens. With size 1, nothing is sent."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -56,9 +56,9 @@ class SequenceGroup:
 
         The gradient reaches only a rank's own values, so the group counts each value once.
         """
-        if self.size == 1:
-            return mine
         local = mine.new_zeros(total, *mine.shape[1:]).index_copy(0, indices, mine)
+        if self.size == 1:
+            return local
         summed = local.detach().clone()
         dist.all_reduce(summed, group=self.process_group)
         zero_with_gradient = local - local.detach()

@@ -1,9 +1,11 @@
-"""Cuts a batch over ranks and into micro-batches. A prompt is computed once for the rows that stay together."""
+"""Cuts a batch over ranks and into micro-batches. A prefix is computed once for the rows that stay together."""
 
 import heapq
 from dataclasses import dataclass
+from itertools import pairwise
 
 from verl_lite.batch.batch import Batch
+from verl_lite.batch.prefix_tree import in_tree_order, sequence_keys
 
 Rows = list[int]
 # Splitting groups repeats their prompts, so it has to pay by more than this.
@@ -12,21 +14,34 @@ WORTH_SPLITTING = 0.98
 
 @dataclass(frozen=True)
 class Costs:
-    """Tokens for each row: its own, and those that it shares with the other rows of its prefix."""
+    """Tokens for each row: those that it shares with the row before it in its group, and its own."""
 
     own: list[int]
     shared: list[int]
-    groups: list[Rows]  # The rows of each prefix.
+    groups: list[Rows]
 
     @classmethod
     def of(cls, batch: Batch) -> "Costs":
         own = batch["response_ids"].lengths.tolist() if "response_ids" in batch else [1] * len(batch)
         shared = batch["prompt_ids"].lengths.tolist() if "prompt_ids" in batch else [0] * len(batch)
-        return cls(own, shared, rows_by(batch, "prefix"))
+        has_trees = all(name in batch for name in ("group", "prefix", "prompt_ids"))
+        costs = cls(own, shared, rows_by(batch, "group" if has_trees else "prefix"))
+        for group in costs.groups if has_trees else ():
+            # The tokens are read only where the rows share something other than one prompt.
+            if any(name in batch and len(set(batch[name][group])) > 1 for name in ("prefix", "rope_kind")):
+                costs._sort_as_a_tree(group, batch)
+        return costs
 
     def tokens(self, piece: Rows) -> int:
-        """The tokens that a forward pass computes for these rows, which have one prefix."""
+        """The tokens that a forward pass computes for these rows, which are adjacent in their group."""
         return self.shared[piece[0]] + sum([self.own[row] for row in piece])
+
+    def _sort_as_a_tree(self, group: Rows, batch: Batch) -> None:
+        order, shared = in_tree_order(sequence_keys(batch.take(group)))
+        group[:] = [group[place] for place in order]
+        for row, count in zip(group, shared, strict=True):
+            self.own[row] += self.shared[row] - count
+            self.shared[row] = count
 
 
 def rows_by(batch: Batch, column: str) -> list[Rows]:
@@ -87,12 +102,19 @@ def micro_batches(batch: Batch, max_rows: int | None, max_tokens: int | None) ->
 
 
 def _pieces_within(costs: Costs, group: Rows, max_tokens: int) -> list[Rows]:
+    """A cut repeats what its two sides share, so a subtree that fits is never cut."""
     pieces: list[Rows] = []
-    for row in group:
-        if pieces and costs.tokens(pieces[-1]) + costs.own[row] <= max_tokens:
-            pieces[-1].append(row)
+    subtrees = [group]
+    while subtrees:
+        rows = subtrees.pop()
+        if len(rows) > 1 and costs.tokens(rows) > max_tokens:
+            least = min(costs.shared[row] for row in rows[1:])
+            forks = [place for place in range(1, len(rows)) if costs.shared[rows[place]] == least]
+            subtrees += reversed([rows[start:stop] for start, stop in pairwise([0, *forks, len(rows)])])
+        elif pieces and costs.tokens(pieces[-1] + rows) <= max_tokens:
+            pieces[-1] += rows
         else:
-            pieces.append([row])
+            pieces.append(list(rows))
     return pieces
 
 

@@ -238,6 +238,9 @@ class RolloutConfig(SamplingConfig, LogProbConfig):
     )
     max_num_seqs: Count = key(256, "The most responses that one engine decodes at once." + CHOSEN)
     max_num_batched_tokens: Count = key(8192, "The most prompt tokens in one forward pass.")
+    max_draft_tokens: Natural = key(
+        8, "`hf` without Triton: the most tokens that are guessed for a row, while few rows are left; 0 guesses none."
+    )
     kv_cache_gb: Positive | None = key(
         None,
         "The KV cache of one engine, in GiB. Null is what `gpu_memory_utilization` leaves on CUDA; on CPU it is 4 for "

@@ -70,6 +70,10 @@ class Routers:
         for router in self._routers:
             router.routing = None
 
+    def start_counting(self) -> None:
+        """The passes before an update are no part of its loads."""
+        self._counts.zero_()
+
     def take_loads(self) -> Tensor:
         """[layer, expert]: all ranks' tokens since the last call, where 1 is an even share. Every rank must call it."""
         counts = sum_over_ranks(self._counts.float())

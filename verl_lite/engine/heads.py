@@ -75,13 +75,20 @@ class Head(nn.Module):
             max_tokens = max(1, max_tokens // PADDED_COST)
         return plan.max_rows, max_tokens
 
+    def with_rope_kinds(self, batch: Batch) -> Batch:
+        """Where a sequence's length decides its rotary frequencies, only rows of one kind can share a prefix."""
+        if not self.rotary.rule or "prompt_ids" not in batch:
+            return batch
+        lengths = batch["prompt_ids"].lengths + batch["response_ids"].lengths
+        return batch.with_columns(rope_kind=self.rotary.rule.kind(lengths))
+
     def prepare(self, micro_batch: Batch, plan: PassPlan, device: torch.device) -> Any:
         """The input of `forward`. Preparing sets the rotary lengths, so the next pass must be this micro-batch's."""
         inputs: Pack | PaddedRows
         if self.packs:
             both_ways = bool(self.vision and self.vision.attends_both_ways)
             group = sequence_group(plan.sequence_parallel)
-            inputs = Pack(micro_batch, self.kernel, group, device, self.rotary.rule, both_ways)
+            inputs = Pack(self.with_rope_kinds(micro_batch), self.kernel, group, device, both_ways)
         else:
             inputs = PaddedRows(micro_batch, device)
         if self.rotary.rule:
@@ -127,7 +134,7 @@ class PolicyHead(Head):
 
         `top=(k, vocab_size)` gives the k likeliest of the first `vocab_size` ids instead of the response's tokens.
         """
-        # `features` has a row for each response token: its hidden state, or else its logits.
+        # `features` has a row for each target: its hidden state, or else its logits.
         if self.reads_hidden_states:
             output_layer = self.model.get_output_embeddings()
             features, weight = as_one_product(output_layer, self.hidden_states(inputs))

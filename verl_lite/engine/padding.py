@@ -4,22 +4,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from verl_lite.attention.ulysses import sequence_group
 from verl_lite.batch import Batch
 from verl_lite.batch.batch import media_of
 from verl_lite.devices.transfer import to_device
+from verl_lite.engine.targets import Targets
 from verl_lite.models.picture_places import Stretch, place_pictures
 
 
-class PaddedRows:
+class PaddedRows(Targets):
     """A padded micro-batch, which a head reads as it reads a `Pack`.
 
     A causal model never looks ahead at the padding, so no attention mask is needed.
     """
 
     def __init__(self, batch: Batch, device: torch.device) -> None:
-        self._batch = batch
         prompts = batch["prompt_ids"]
         responses = batch["response_ids"]
         lengths = prompts.lengths + responses.lengths - 1  # A last token predicts nothing, so it is left out.
@@ -28,26 +28,17 @@ class PaddedRows:
             tokens[row, :length] = np.concatenate([prompts[row], responses[row][:-1]])
         self.input_ids = to_device(tokens, device)
         self.pictures = place_pictures(tokens, [Stretch(media, 0, tokens.shape[1]) for media in media_of(batch)])
-        self.targets = to_device(responses.values, device)
 
         positions = np.arange(tokens.shape[1])
         predicts_a_target = (positions >= prompts.lengths[:, None] - 1) & (positions < lengths[:, None])
-        self.sources = to_device(np.flatnonzero(predicts_a_target), device)
+        super().__init__(batch, np.flatnonzero(predicts_a_target), slice(0, tokens.size), sequence_group(1), device)
         self.sequence_lengths = np.broadcast_to(lengths[:, None] + 1, tokens.shape)
 
     def model_inputs(self) -> dict[str, Any]:
         return {"input_ids": self.input_ids, "use_cache": False}
 
-    def column(self, name: str) -> Tensor | None:
-        if name not in self._batch:
-            return None
-        return to_device(self._batch[name].values, self.targets.device)
-
     def lay_out(self, per_token: list[np.ndarray | None], filler: np.ndarray) -> np.ndarray:
         return np.concatenate([filled_slice(values, 0, self.input_ids.shape[1], filler) for values in per_token])
-
-    def assemble(self, values: Tensor) -> Tensor:
-        return values
 
 
 def filled_slice(values: np.ndarray | None, start: int, length: int, filler: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from verl_lite.controller.parcel import Parcel
 from verl_lite.episodes.episode import Group, TokenSequence
 
 # A forward pass needs only these columns.
-MODEL_INPUTS = ("prefix", "prompt_ids", "response_ids", "media", "records")
+MODEL_INPUTS = ("group", "prefix", "prompt_ids", "response_ids", "loss_mask", "media", "records")
 
 
 def collate(groups: list[Group]) -> Batch:
@@ -18,7 +18,7 @@ def collate(groups: list[Group]) -> Batch:
 
     `episode`: the row's place in `episodes_of(groups)`. Its rows are adjacent, and share a score and a loss weight.
     `group`: the row's prompt, which decides the baseline and the mini-batch.
-    `prefix`: rows of a group with the same context, which a micro-batch computes once.
+    `prefix`: rows of a group with the same context.
     """
     sequences: list[TokenSequence] = []
     numbers: list[tuple[int, int, int]] = []

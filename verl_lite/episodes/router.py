@@ -28,6 +28,7 @@ class Usage:
     mean_seconds: float = 0.0
     peak_memory_gb: float = 0.0
     unknown_tokens: int = 0
+    counters: Counter[str] = field(default_factory=Counter)
 
     def add(self, results: list[list[Batch]]) -> None:
         """`results` are each engine's, from one round of calls."""
@@ -37,6 +38,7 @@ class Usage:
         for result in itertools.chain(*results):
             self.peak_memory_gb = max(self.peak_memory_gb, result.meta["peak_memory_gb"])
             self.unknown_tokens += result.meta["unknown_tokens"]
+            self.counters.update(result.meta["counters"])
 
 
 @dataclass

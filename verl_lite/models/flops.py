@@ -10,7 +10,7 @@ from torch import nn
 
 from verl_lite.attention.traits import head_size, layer_types
 from verl_lite.batch import Batch
-from verl_lite.batch.partition import rows_by
+from verl_lite.batch.prefix_tree import branches_of
 from verl_lite.models.layers import layers_of
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that the device's own contains counts.
@@ -23,7 +23,7 @@ MATRIX_SIDE = {"cpu": 768, "cuda": 8192}
 
 
 class FlopCounter:
-    """Counts an update's FLOPs as we compute them: a group's prompt once, and logits for response tokens only.
+    """Counts an update's FLOPs as we compute them: a shared prefix once, and logits for trained tokens only.
 
     Recomputation does not count.
     """
@@ -41,15 +41,14 @@ class FlopCounter:
 
     def of_update(self, batch: Batch) -> float:
         """The FLOPs of a forward and a backward pass over these rows."""
-        prompts = batch["prompt_ids"].lengths
-        responses = batch["response_ids"].lengths
-        first_rows = [rows[0] for rows in rows_by(batch, "prefix")]
-        distinct_prompts = prompts[first_rows]
-        tokens = distinct_prompts.sum() + (responses - 1).sum()
-        pairs = self._pairs(distinct_prompts) + self._pairs(prompts + responses - 1) - self._pairs(prompts)
+        branches = branches_of(batch)
+        starts = np.array([branch.start for branch in branches])
+        stops = np.array([branch.stop for branch in branches])
+        pairs = self._pairs(stops) - self._pairs(starts)
+        targets = batch["loss_mask"].values.sum() if "loss_mask" in batch else batch["response_ids"].lengths.sum()
 
-        layer_flops = float(tokens) * self._per_token
-        output_flops = float(responses.sum()) * self._per_response_token
+        layer_flops = float((stops - starts).sum()) * self._per_token
+        output_flops = float(targets) * self._per_response_token
         attention_flops = pairs * self._per_pair
         return layer_flops + output_flops + attention_flops
 

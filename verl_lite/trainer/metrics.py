@@ -114,6 +114,9 @@ def pace_metrics(step_metrics: dict[str, float], usage: Usage, config: Config) -
         "perf/time_per_step": step_seconds,
         "perf/throughput": step_metrics["perf/total_num_tokens"] / step_seconds / devices,
     }
+    if config.actor_rollout_ref.rollout.name == "hf":
+        for name in ("prefill_tokens", "draft_tokens", "accepted_draft_tokens"):
+            metrics[f"perf/{name}"] = usage.counters[name]
     if usage.unknown_tokens:
         metrics["response/unknown_tokens"] = usage.unknown_tokens
     if mode.is_async:

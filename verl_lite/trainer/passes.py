@@ -21,7 +21,7 @@ def run_passes(
     config = context.config
     # While only the critic trains, no update of the actor gives the entropy, so a pass does.
     if has_log_prob_pass(context) or not trains_actor:
-        inputs = batch.select(*MODEL_INPUTS, "loss_mask", LOG_PROBS)
+        inputs = batch.select(*MODEL_INPUTS, LOG_PROBS)
         old = metrics.measure("old_log_prob", models.actor.compute_log_prob, inputs)
         batch = batch.with_columns(old_log_probs=old["log_probs"], entropy=old["entropy"])
         metrics.update(policy_metrics(old["policy_statistics"], batch["tokens"].sum()))
@@ -29,7 +29,7 @@ def run_passes(
         batch = batch.with_columns(old_log_probs=batch[LOG_PROBS])
 
     if config.uses_reference:
-        for_the_penalty = ("loss_mask", "old_log_probs") if config.algorithm.use_kl_in_reward else ()
+        for_the_penalty = ("old_log_probs",) if config.algorithm.use_kl_in_reward else ()
         inputs = batch.select(*MODEL_INPUTS, *for_the_penalty)
         batch = batch.with_columns(**metrics.measure("ref", models.reference.compute_log_prob, inputs).columns)
     if config.distillation.enabled:

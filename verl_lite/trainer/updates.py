@@ -30,8 +30,8 @@ from verl_lite.workers.group import Models
 from verl_lite.workers.role import TrainedRole
 
 log = logging.getLogger("verl_lite")
-CRITIC_COLUMNS = (*MODEL_INPUTS, "loss_mask", "values", "returns", "loss_weight")
-ACTOR_COLUMNS = (*MODEL_INPUTS, "loss_mask", "advantages", "loss_weight", "policy_weight")
+CRITIC_COLUMNS = (*MODEL_INPUTS, "values", "returns", "loss_weight")
+ACTOR_COLUMNS = (*MODEL_INPUTS, "advantages", "loss_weight", "policy_weight")
 # The actor also gets those of these that the batch has.
 OPTIONAL_ACTOR_COLUMNS = ("old_log_probs", "importance_weights", "chosen", "teacher_log_probs", "teacher_top_ids")
 
@@ -163,7 +163,7 @@ class Updater:
         """Minus a sampled token's log-prob has the entropy as its mean, so only truncated sampling needs a pass."""
         rollout = self._config.actor_rollout_ref.rollout
         if rollout.greedy or rollout.truncates:
-            inputs = rows.select(*MODEL_INPUTS, "loss_mask", LOG_PROBS)
+            inputs = rows.select(*MODEL_INPUTS, LOG_PROBS)
             outputs = metrics.measure("old_log_prob", self._models.actor.compute_log_prob, inputs)
             return float(outputs["policy_statistics"]["entropy"].sum())
         return -float(rows[LOG_PROBS].row_sums().sum())

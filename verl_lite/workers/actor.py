@@ -81,6 +81,8 @@ class Actor(TrainedRole):
         elif measures_policy:
             head_options["entropy"] = "value"
         routers = self.engine.head.routers
+        if routers:
+            routers.start_counting()
         if routers and self._settings.router_aux_loss_coef:
             # A pass of its own counts the loads over the whole mini-batch, however that is split.
             self.engine.forward(batch, plan)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -130,6 +131,7 @@ class Rollout(Role):
         """The completions so far. Their text is decoded here, as the driver would take a second a million tokens."""
         memory.reset_peak(self.device)
         start = time.perf_counter()
+        counted_before = self._counters()
         done: list[Completion] = []
         self._engine.add(orders.added)
         self._stop_tokens.update(*(request.sampling.stop_tokens for request in orders.added))
@@ -147,6 +149,7 @@ class Rollout(Role):
             "seconds": time.perf_counter() - start,
             "peak_memory_gb": memory.peak_gib(self.device),
             "unknown_tokens": int(np.count_nonzero(batch["response_ids"].values >= self._known_tokens)),
+            "counters": self._counters() - counted_before,
         }
         return Batch(batch.columns, usage)
 
@@ -154,6 +157,9 @@ class Rollout(Role):
     def sleep(self) -> None:
         if self._settings.free_cache_engine:
             self._engine.sleep()
+
+    def _counters(self) -> Counter[str]:
+        return self._engine.counters() if isinstance(self._engine, HfRollout) else Counter()
 
     def _engine_agrees(self, time_is_up: bool) -> bool:
         """The ranks of a tensor-parallel engine must stop after the same step, whatever their clocks say."""

@@ -130,6 +130,13 @@ class BatchSlots:
         self.remaining[batch_slots] -= counts
         return outputs.stopped[last_steps]
 
+    def drop_unread(self, batch_slot: int) -> np.ndarray:
+        """Take back the KV slots of guesses that were wrong, and return them."""
+        row = self._rows[batch_slot]
+        unread = self._kv_table[batch_slot, row["position"] : row["kv_length"]]
+        row["kv_length"] = row["position"]
+        return unread
+
     def _set_stop_tokens(self, batch_slot: int, stop_tokens: tuple[int, ...]) -> None:
         """The array widens to the longest list so far, and shorter lists are padded with -1."""
         missing_columns = len(stop_tokens) - self._stop_tokens.shape[1]

@@ -1,5 +1,6 @@
 """Faster linear layers for decoding on a CPU, where BLAS spends most of a small product rearranging the weight."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -8,16 +9,19 @@ from torch import Tensor, nn
 # BLAS is as fast with more rows than this, or with a smaller weight.
 FEW_ROWS = 128
 SMALLEST_WEIGHT = 1 << 16
+# The layers of one module that read the same input.
+SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 def prepack(model: nn.Module) -> None:
     """Lay the weights out once for oneDNN. Its operators are private, so they are checked before they are trusted."""
-    layers = [layer for layer in model.modules() if type(layer) is nn.Linear and _gains(layer.weight)]
-    if not layers or not _works():
+    products = [layers for layers in _products(model) if _gains(layers)]
+    if not products or not _works():
         return
-    for layer in layers:
-        packed = _pack(layer.weight.detach())
-        vars(layer)["forward"] = partial(_forward, layer.weight, layer.bias, packed)
+    for layers in products:
+        product = _Product(layers)
+        for place, layer in enumerate(layers):
+            vars(layer)["forward"] = partial(product.forward, place)
 
 
 def unpack(model: nn.Module) -> None:
@@ -26,26 +30,52 @@ def unpack(model: nn.Module) -> None:
             vars(layer).pop("forward", None)
 
 
-def _gains(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= SMALLEST_WEIGHT
+class _Product:
+    """One product for one or more layers. The first to be called computes it, and the others take their part."""
+
+    def __init__(self, layers: list[nn.Linear]) -> None:
+        expected_rows = 32
+        weight = torch.cat([layer.weight.detach() for layer in layers]) if layers[1:] else layers[0].weight.detach()
+        self._layers = layers
+        self._widths = [layer.out_features for layer in layers]
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, expected_rows)
+        self._bias = None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers])
+        self._inputs: Tensor | None = None
+        self._unclaimed: dict[int, Tensor] = {}
+
+    def forward(self, place: int, inputs: Tensor) -> Tensor:
+        if inputs is self._inputs and place in self._unclaimed:
+            return self._unclaimed.pop(place)
+        if inputs.numel() > FEW_ROWS * inputs.shape[-1]:
+            return nn.functional.linear(inputs, self._layers[place].weight, self._layers[place].bias)
+        outputs = torch.ops.mkldnn._linear_pointwise.default(inputs, self._packed, self._bias, "none", [], "")
+        if len(self._layers) == 1:
+            return outputs
+        self._inputs = inputs
+        # A model may view a layer's output in any shape.
+        self._unclaimed = dict(enumerate(torch.split_with_sizes_copy(outputs, self._widths, -1)))
+        return self._unclaimed.pop(place)
 
 
-def _pack(weight: Tensor) -> Tensor:
-    expected_rows = 32
-    return torch.ops.mkldnn._reorder_linear_weight(weight, expected_rows)
+def _products(model: nn.Module) -> Iterator[list[nn.Linear]]:
+    for module in model.modules():
+        layers = {name: child for name, child in module.named_children() if type(child) is nn.Linear}
+        for names in SIBLINGS:
+            kinds = {(layers[name].in_features, layers[name].bias is None) for name in names if name in layers}
+            if layers.keys() >= set(names) and len(kinds) == 1:
+                yield [layers.pop(name) for name in names]
+        yield from ([layer] for layer in layers.values())
 
 
-def _forward(weight: Tensor, bias: Tensor | None, packed: Tensor, inputs: Tensor) -> Tensor:
-    if inputs.numel() > FEW_ROWS * inputs.shape[-1]:
-        return nn.functional.linear(inputs, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, packed, bias, "none", [], "")
+def _gains(layers: list[nn.Linear]) -> bool:
+    is_fp32_on_cpu = all(layer.weight.is_cpu and layer.weight.dtype == torch.float32 for layer in layers)
+    return is_fp32_on_cpu and sum(layer.weight.numel() for layer in layers) >= SMALLEST_WEIGHT
 
 
 def _works() -> bool:
     layer = nn.Linear(48, 24).requires_grad_(False)
     inputs = torch.randn(1, 3, 48)
     try:
-        outputs = _forward(layer.weight, layer.bias, _pack(layer.weight), inputs)
-        return torch.allclose(outputs, layer(inputs), atol=1e-5)
+        return torch.allclose(_Product([layer]).forward(0, inputs), layer(inputs), atol=1e-5)
     except (AttributeError, RuntimeError):
         return False

@@ -1,6 +1,7 @@
 """The built-in rollout, on the transformers model itself. This file holds the weights; `scheduler` runs requests."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from verl_lite.models.rope import LengthRule
 from verl_lite.models.vision import Vision
 from verl_lite.models.weights import Weights, state_of
 from verl_lite.rollout.hf import cpu_linear
+from verl_lite.rollout.hf.drafting import Drafter
 from verl_lite.rollout.hf.memory import cache_bytes
 from verl_lite.rollout.hf.pooled_decoder import PooledDecoder
 from verl_lite.rollout.hf.scheduler import Scheduler
@@ -71,6 +73,11 @@ class HfRollout:
             if isinstance(self.decoder, PooledDecoder):
                 try_fast_paths(self.decoder, fast_paths, context, lambda requests: generate(self, requests))
         self.abort(list(self._scheduler.unfinished))  # A trial that failed leaves its requests behind.
+        # A guess reads the keys of the guess before it. The Triton kernel has not written those yet, nor has a state.
+        decoder = self.decoder
+        can_draft = isinstance(decoder, PooledDecoder) and not (decoder.triton.enabled or decoder.has_states)
+        if can_draft and config.max_draft_tokens:
+            self._scheduler.drafter = Drafter(config.max_draft_tokens)
 
     def _build_decoder(self, packs: bool, records_routes: bool) -> PooledDecoder | StockDecoder:
         if packs:
@@ -124,6 +131,14 @@ class HfRollout:
             "CUDA graphs": decoder.graphs,
         }
         return [name for name, path in paths.items() if path.enabled]
+
+    def counters(self) -> Counter[str]:
+        """The tokens that were prefilled, guessed and guessed right so far."""
+        counts = Counter(prefill_tokens=self._scheduler.prefilled_tokens)
+        drafter = self._scheduler.drafter
+        if drafter:
+            counts.update(draft_tokens=drafter.tried, accepted_draft_tokens=drafter.accepted)
+        return counts
 
     def add(self, requests: Sequence[Request]) -> None:
         self._scheduler.add(requests)

@@ -1,79 +1,18 @@
-"""The attention plans that read and write the KV pool: one for prefill, and two for decoding."""
+"""The two attention plans for decoding, which read and write the KV pool."""
 
 from collections.abc import Callable
-from functools import cached_property
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from verl_lite.attention.both_ways import Block, with_blocks
-from verl_lite.attention.linear import Inputs, Runs, advance, empty_state
+from verl_lite.attention.linear import Inputs, advance
 from verl_lite.attention.plan import AttentionPlan
-from verl_lite.attention.segments import Sequences
-from verl_lite.attention.varlen import AttentionOptions, VarlenKernel, soft_cap
-from verl_lite.devices.transfer import to_device
-from verl_lite.rollout.hf.decoders import Prefill
+from verl_lite.attention.varlen import AttentionOptions, soft_cap
 
 # (the pool's table, and each row's batch slot, length with its new token, and shared length) -> one step's plan
 DecodeAttention = Callable[[Tensor, Tensor, Tensor, Tensor], AttentionPlan]
-
-
-class PrefillAttention:
-    """Writes the new tokens' keys and values to the pool, and then attends to each row's whole context there."""
-
-    def __init__(
-        self, rows: list[Prefill], kernel: VarlenKernel, device: torch.device, both_ways: bool = False
-    ) -> None:
-        self._blocks = _blocks_of(rows, device) if both_ways else []
-        self.dynamic_tensors: list[Tensor] | None = None
-        self._kernel = kernel
-        self._rows = rows
-        new_slots = [row.kv_slots[row.cached :] for row in rows]
-        all_slots = [row.kv_slots for row in rows]
-        self._new_slots = to_device(np.concatenate(new_slots), device)
-        query_lengths = [len(slots) for slots in new_slots]
-        key_lengths = [len(slots) for slots in all_slots]
-        self._sequences = Sequences(query_lengths, key_lengths, all_slots, device)
-
-    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        cache = module.layer_cache
-        cache.keys[self._new_slots] = key
-        cache.values[self._new_slots] = value
-        output = self._kernel(query, cache.keys, cache.values, self._sequences, options)
-        return with_blocks(output, query, cache.keys, cache.values, self._blocks, options)
-
-    def recur(self, module: Any, inputs: Inputs) -> Tensor:
-        """With states nothing is cached, so each row starts from an empty one."""
-        runs, batch_slots, in_order = self._runs
-        output, states = runs.run(module, inputs, empty_state(module, inputs, len(self._rows)))
-        module.layer_states.write(batch_slots, states)
-        return output.index_select(0, in_order)
-
-    @cached_property
-    def _runs(self) -> tuple[Runs, Tensor, Tensor]:
-        device = self._sequences.device
-        ends = accumulate(self._sequences.query_lengths, initial=0)
-        runs = Runs([range(start, stop) for start, stop in pairwise(ends)], device)
-        return (
-            runs,
-            to_device([row.batch_slot for row in self._rows], device),
-            to_device(np.argsort(runs.tokens), device),
-        )
-
-
-def _blocks_of(rows: list[Prefill], device: torch.device) -> list[Block]:
-    blocks = []
-    at = 0
-    for row in rows:
-        for item in row.stretch.own_media:
-            as_queries = item.moved(at - row.cached)
-            blocks.append(Block(as_queries.start, as_queries.stop, to_device(row.kv_slots[: item.stop], device)))
-        at += row.stretch.length
-    return blocks
 
 
 class _Decoding:

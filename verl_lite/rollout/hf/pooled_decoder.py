@@ -23,7 +23,8 @@ from verl_lite.models.vision import Vision
 from verl_lite.rollout.hf.decoders import ROUTES, DecodeInputs, DecodeOutputs, Placement, Prefill, as_tensors
 from verl_lite.rollout.hf.graphs import Capture, Experts, Step, padded_rows
 from verl_lite.rollout.hf.kv_pool import KVPool
-from verl_lite.rollout.hf.pool_attention import DecodeAttention, PrefillAttention, TorchAttention, TritonAttention
+from verl_lite.rollout.hf.pool_attention import DecodeAttention, TorchAttention, TritonAttention
+from verl_lite.rollout.hf.prefill_attention import PrefillAttention
 from verl_lite.rollout.hf.sampling import candidates_for, likeliest, sample
 from verl_lite.utils.progress import compiling
 
@@ -133,7 +134,8 @@ class PooledDecoder:
         arguments = planned_inputs(input_ids, position_ids, plan)
         if self._vision:
             arguments["pictures"] = place_pictures(tokens, [row.stretch for row in rows])
-        self._backbone(**arguments)
+        with plan.reading(self.pool.layers):
+            self._backbone(**arguments)
 
     def decode(self, inputs: DecodeInputs[np.ndarray], placement: Placement, steps: int) -> DecodeOutputs:
         self.pool.place(placement)

@@ -8,6 +8,7 @@ import numpy as np
 from verl_lite.models.rope import LengthRule
 from verl_lite.rollout.hf.batch_slots import BatchSlots
 from verl_lite.rollout.hf.decoders import LIKELIEST_IDS, LIKELIEST_LOG_PROBS, ROUTES, Decoder, Prefill
+from verl_lite.rollout.hf.drafting import FEW_ROWS, Draft, Drafter, decode_with_guesses
 from verl_lite.rollout.hf.kv_slots import KVSlots, prefix_key
 from verl_lite.rollout.hf.slot_records import SlotRecords
 from verl_lite.rollout.interface import Completion, FinishReason, Request
@@ -17,6 +18,7 @@ from verl_lite.utils.progress import report_progress
 
 # A request is admitted only if every row then has room for this many more tokens, or it would soon be preempted.
 HEADROOM = 32
+NO_TOKENS = np.empty(0, np.int64)
 
 
 class Scheduler:
@@ -29,6 +31,8 @@ class Scheduler:
     def __init__(
         self, decoder: Decoder, max_rows: int, context: int, prefill_tokens: int, rope: LengthRule | None = None
     ) -> None:
+        self.drafter: Drafter | None = None
+        self.prefilled_tokens = 0
         self.unfinished: dict[int, Pending] = {}
         self._decoder = decoder
         self._context = context
@@ -56,6 +60,11 @@ class Scheduler:
             return []
 
         batch_slots, counts = self._make_room_to_decode()
+        drafts = self._drafts()
+        guesses = [draft.tokens[: draft.worth_trying] if draft else NO_TOKENS for draft in drafts]
+        has_guesses = any(map(len, guesses))
+        if has_guesses:
+            counts = counts + [len(guess) for guess in guesses]
         new_kv_slots = self._kv_slots.take(int(counts.sum()))
         placement = self._batch_slots.place(batch_slots, counts, new_kv_slots)
         tokens_after_burst = int((self._batch_slots.remaining[batch_slots] - counts).sum())
@@ -65,14 +74,23 @@ class Scheduler:
         for batch in _prefill_batches(prefills, self._prefill_tokens):
             records = self._decoder.prefill(batch)
             self._records.write(np.concatenate([row.kv_slots[row.cached :] for row in batch]), records)
+            self.prefilled_tokens += sum(len(row.tokens) - row.cached for row in batch)
             report_progress()
 
-        inputs = self._batch_slots.decode_inputs(batch_slots, self._decoder.burst)
-        outputs = self._decoder.decode(inputs, placement, steps=int(counts.max()))
+        steps = int(counts.max())
+        inputs = self._batch_slots.decode_inputs(batch_slots, max(steps, self._decoder.burst))
+        if has_guesses:
+            outputs = decode_with_guesses(self._decoder, inputs, placement, guesses)
+        else:
+            outputs = self._decoder.decode(inputs, placement, steps)
         report_progress()
         has_a_slot = np.arange(counts.max()) < counts[:, None]
         self._records.write(placement.kv_slots, {name: one[has_a_slot] for name, one in outputs.records.items()})
         stopped = self._batch_slots.record(batch_slots, outputs)
+        for batch_slot, draft, drawn in zip(batch_slots, drafts, outputs.tokens, strict=False):
+            if draft and self.drafter:
+                self.drafter.learn(draft, drawn[drawn >= 0])
+                self._kv_slots.release(self._batch_slots.drop_unread(batch_slot))
         return self._retire_ended_rows(batch_slots, stopped)
 
     def drawn_since(self, starts: Mapping[int, int]) -> Iterator[tuple[int, np.ndarray]]:
@@ -161,6 +179,19 @@ class Scheduler:
                 return batch_slots, counts
             self._preempt_newest()
 
+    def _drafts(self) -> list[Draft | None]:
+        """An entry for each running row, or none at all. No row waits or is preempted for the sake of a guess."""
+        rows = len(self._running)
+        if not self.drafter or rows > FEW_ROWS or self._waiting:
+            return []
+        drafts = []
+        for batch_slot, pending in self._running.items():
+            context = np.concatenate([pending.context.tokens, self._batch_slots.tokens(batch_slot)])
+            remaining = int(self._batch_slots.remaining[batch_slot])
+            drafts.append(self.drafter.propose(self._prompt_key(pending.request), context, remaining, rows))
+        needed = rows + sum(draft.worth_trying for draft in drafts if draft)
+        return drafts if self._kv_slots.make_room(needed) else []
+
     def _retire_ended_rows(self, batch_slots: np.ndarray, stopped: np.ndarray) -> list[Completion]:
         ended = stopped | (self._batch_slots.remaining[batch_slots] == 0)
         completions = []
@@ -212,6 +243,10 @@ class Scheduler:
         if self._requests_per_prompt[key] == 0:
             del self._requests_per_prompt[key]
             self._kv_slots.forget(key)
+            if self.drafter:
+                self.drafter.forget(key)
+        elif self.drafter:
+            self.drafter.remember(key, pending.tokens)
         return pending.completion(reason)
 
     def _prompt_key(self, request: Request) -> bytes:
