@@ -19,7 +19,7 @@ from tests.controller.faulty import FAULTS, Faulty
 from tests.runs import ENDLESS, VARIED, Run, alive, launched, process_tree, send, wait_until
 from tests.tiny import Tiny
 from verl_lite import RayPPOTrainer, RewardError, WorkerError, load_config
-from verl_lite.config.schema import RewardConfig
+from verl_lite.config.rewards import RewardConfig
 from verl_lite.controller import RayWorkerGroup, WatchdogConfig, cluster
 from verl_lite.reward.pool import RewardPool, RewardRequest
 

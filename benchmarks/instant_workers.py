@@ -19,6 +19,7 @@ from verl_lite.episodes.collector import Collector
 from verl_lite.episodes.colocated import ColocatedRollout
 from verl_lite.reward.results import RewardResult
 from verl_lite.rollout.interface import LOG_PROBS, VERSIONS
+from verl_lite.run.context import Inputs, Source
 from verl_lite.run.state import TrainState
 from verl_lite.trainer.step import train_step
 from verl_lite.trainer.updates import Updater
@@ -102,6 +103,9 @@ class InstantRewards:
     def work(self):
         pass
 
+    def close(self):
+        pass
+
 
 def time_steps(settings, responses, length, ranks):
     """Five steps after a warm-up."""
@@ -109,14 +113,15 @@ def time_steps(settings, responses, length, ranks):
     sizes = [f"data.train_batch_size={prompts}", f"{ROLLOUT}.n={GROUP}", f"data.max_response_length={length}"]
     config = load_config([*settings, *sizes, f"trainer.nnodes={ranks // 8}", "trainer.n_gpus_per_node=8"])
     prompt = Prompt([], True, "", "", {}, False, {}, np.ones(PROMPT_TOKENS, np.int32), "")
-    inputs = SimpleNamespace(train=[prompt] * prompts, stop_tokens=(0,), runs_reward_function=True)
-    inputs.reward_model = inputs.agent = inputs.replies = None
+    source = Source(config, stop_tokens=(0,), agent=None, runs_reward_function=True, scorer="", replies=None)
+    inputs = Inputs(None, [prompt] * prompts, [], {"": source}, actor=None, has_pictures=False)
     plan, workers, state = make_plan(config), InstantWorkers(ranks, length), TrainState.start(config, range(prompts))
     context = SimpleNamespace(config=config, plan=plan, inputs=inputs, total_steps=6)
     rollout, updater, seconds = ColocatedRollout(config, plan), Updater(context, workers), []
     rollout.role = workers
     # `fit` freezes the heap in the same way, from the command and from Python.
-    with closing(Collector(context, state.prompts, workers, rollout, InstantRewards())) as collector, frozen_heap():
+    with closing(Collector(context, state.prompts, workers, rollout)) as collector, frozen_heap():
+        collector._rewards.pools[""] = InstantRewards()
         for _ in range(6):
             workers.seconds = 0.0
             metrics = train_step(context, state, workers, collector, updater)[1]

@@ -109,7 +109,7 @@ def test_children_with_a_session_of_their_own_end_with_the_tools_process(crashes
 
 KILLED_DRIVER = """
 import os, signal, sys
-from verl_lite.config.schema import RewardConfig
+from verl_lite.config.rewards import RewardConfig
 from verl_lite.reward.pool import RewardPool, RewardRequest
 
 function = {"path": sys.argv[1], "name": "leave_children", "reward_kwargs": {"path": sys.argv[2], "crashes": False}}

@@ -118,9 +118,7 @@ def test_a_tree_gives_the_stock_gradient_with_logits_for_trained_tokens_only(fam
         np.testing.assert_allclose(ours[row], [*[0] * 18, *expected.tolist()], atol=1e-5)
         expected.sum().backward()
     engine.train_step(batch, plan, lambda outputs, _: (outputs["log_probs"].sum(), {}), lr=0.0)
-    moments = {
-        name: engine._optimizer.state[weight]["exp_avg"].full_tensor() for name, weight in engine.trained.items()
-    }
+    moments = {name: engine._optimizer.state[weight]["exp_avg"] for name, weight in engine.trained.items()}
     gradient = torch.cat([10 * moments[name].flatten() for name, _ in stock.named_parameters()])
     expected = torch.cat([weight.grad.flatten() for weight in stock.parameters()])
     assert (gradient - expected).norm() < 1e-5 * expected.norm()

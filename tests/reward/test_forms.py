@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from verl_lite import ConfigError, RayPPOTrainer, RewardError, load_config
-from verl_lite.config.schema import RewardConfig
+from verl_lite.config.rewards import RewardConfig
 from verl_lite.reward.arguments import RewardRequest
 from verl_lite.reward.pool import RewardPool
 

@@ -12,7 +12,7 @@ from socket import MSG_PEEK
 import psutil
 import pytest
 
-from verl_lite.config.schema import RewardConfig
+from verl_lite.config.rewards import RewardConfig
 from verl_lite.errors import ConfigError, RewardError
 from verl_lite.reward import pool as pool_module
 from verl_lite.reward.arguments import RewardRequest
@@ -312,7 +312,7 @@ def test_close_kills_a_call_in_flight_and_its_children(make_pool, tmp_path):
 
 DRIVER = """
 import signal, sys
-from verl_lite.config.schema import RewardConfig
+from verl_lite.config.rewards import RewardConfig
 from verl_lite.reward.pool import RewardPool, RewardRequest
 
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):

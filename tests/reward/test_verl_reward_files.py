@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from verl_lite.config.schema import RewardConfig
+from verl_lite.config.rewards import RewardConfig
 from verl_lite.errors import ConfigError
 from verl_lite.reward.pool import RewardPool, RewardRequest
 from verl_lite.supervisor.imports import ALIASES

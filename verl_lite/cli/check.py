@@ -18,9 +18,9 @@ def check_config(config: Config, config_only: bool) -> Checked:
     if config_only:
         return Checked(describe_plan(config, None), plan_summary(config, None))
     with heavy_imports():
-        from verl_lite.preflight import run_preflight
+        from verl_lite.cli.trainers import trainer_for
 
-    passed = run_preflight(config)
+    passed = trainer_for(config).check(config)
     context = passed.context
     summary = plan_summary(context.config, len(context.inputs.train))
     summary["scorer"] = context.inputs.scorer

@@ -40,7 +40,7 @@ def _launch(arguments: argparse.Namespace, until_reported: ExitStack) -> int | N
         return _launch_sweep(arguments)
     config = config_from(arguments)
     if arguments.cfg:
-        print(_as_text(config, arguments.resolve), end="")
+        print(config_text(config, arguments.resolve), end="")
     else:
         train(config, until_reported)
     return None
@@ -54,11 +54,11 @@ def _launch_sweep(arguments: argparse.Namespace) -> int | None:
         return run_sweep(sweep)
     sweep.refuse_bad_runs()
     for run in sweep.runs:
-        print(f"--- # {run.name}\n{_as_text(run.config, arguments.resolve)}", end="")
+        print(f"--- # {run.name}\n{config_text(run.config, arguments.resolve)}", end="")
     return None
 
 
-def _as_text(config: Config, resolve: bool) -> str:
+def config_text(config: Config, resolve: bool) -> str:
     if resolve:
         config = config.with_references(References())
     return as_yaml(masked(unresolved(config)))
@@ -67,15 +67,15 @@ def _as_text(config: Config, resolve: bool) -> str:
 def train(config: Config, until_reported: ExitStack) -> None:
     """Train in this process. The caller closes `until_reported` once it has printed any error."""
     with heavy_imports():
+        from verl_lite.cli.trainers import trainer_for
         from verl_lite.controller import cluster
         from verl_lite.controller.watchdog.driver import DriverWatch
-        from verl_lite.trainer.ray_trainer import RayPPOTrainer
 
     DriverWatch.may_exit = True
     until_reported.callback(setattr, DriverWatch, "may_exit", False)
     with cluster.left_as_found():  # Whatever Ray still has to say comes before the cause of a failure.
         try:
-            RayPPOTrainer(config).fit()
+            trainer_for(config)(config).fit()
         except RunFailedError as error:
             # A lost head, or a stdout that nobody reads, can hold up both Ray's shutdown and the report.
             is_hung = error.failure.kind in ("stalled", "node_lost")

@@ -130,15 +130,12 @@ def micro_batches(config: Config) -> Iterator[Violation]:
 
 
 def token_budgets(config: Config) -> Iterator[Violation]:
-    data = config.data
     for name, keys in passes_in_use(config).items():
         if config.only_evaluates and name != "reward_model":
             continue
         plan = plan_pass(config, keys)
         longest = config.max_sequence_length
-        source = (
-            f"data.max_prompt_length={data.max_prompt_length} + data.max_response_length={data.max_response_length}"
-        )
+        source = config.length_keys
         limit = config.reward.reward_model.max_length
         if name == "reward_model" and limit and limit < longest:
             longest = limit

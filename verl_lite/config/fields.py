@@ -12,6 +12,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
 ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+Files = Annotated[list[str], ONE_OR_MANY]
 NUMBER_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, int | float) else value)
 
 

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 
-from verl_lite.config import relaunch, secrets, verl_names
+from verl_lite.config import mix_rules, relaunch, secrets, verl_names
 from verl_lite.config.fields import References
 from verl_lite.config.keys import (
     FIELDS,
@@ -67,7 +67,11 @@ def load_config(
     False
     """
     file = find_file(config_name, config_path)
-    settings, violations = read_settings(overrides, file)
+    return config_of(*read_settings(overrides, file), file)
+
+
+def config_of(settings: list[Setting], violations: list[Violation], file: Path) -> Config:
+    """`violations` are those that reading the settings has found."""
     for setting in settings:  # A refusal may quote any of them.
         secrets.remember_literals(setting.value, setting.name)
     secrets.remember_variables({verl_names.current_name(setting.name): setting.value for setting in settings})
@@ -268,6 +272,8 @@ def _validate(values: dict[str, Any], chosen: Chosen, faults: dict[str, Violatio
         if key not in chosen and followed_key(key):
             continue  # A follower would only repeat its leader's fault.
         name = chosen[key][0].name if key in chosen else key
+        if key == mix_rules.SOURCES:
+            name = re.sub(r"(?<=\.weight)\..*", "", location)  # pydantic adds the member of a union that it tried.
         subject = verl_names.unsupported_value(key, detail["input"]) or f"{as_text(detail['input'])} is not valid."
         faults.setdefault(key, Violation(name, f"{subject} {detail['msg']}."))
     return Config.model_validate(nest(given))
@@ -285,7 +291,7 @@ def _unsupported_settings(config: Config, chosen: Chosen, values: dict[str, Any]
 
 def _with_rows_of_verifiers(config: Config, chosen: Chosen) -> Config:
     """A `verifiers` environment brings its own data sets, unless the user names others."""
-    if not config.actor_rollout_ref.rollout.multi_turn.agent.verifiers:
+    if config.data.sources or not config.actor_rollout_ref.rollout.multi_turn.agent.verifiers:
         return config
     splits = {"data.train_files": "train", "data.val_files": "eval"}
     return config.with_values({key: [VERIFIERS_PREFIX + split] for key, split in splits.items() if key not in chosen})

@@ -187,7 +187,7 @@ def plan_rollout(config: Config) -> RolloutPlan:
         steps_between_syncs=max(1, updates_between_syncs * roles.actor.ppo_mini_batch_size // batch_size),
         max_age=max_age,
         drops_stale_groups=mode.is_async and mode.sampler.max_off_policy_strategy == "drop",
-        has_turns=roles.rollout.multi_turn.is_on,
+        has_turns=any(one.actor_rollout_ref.rollout.multi_turn.is_on for one in config.by_source().values()),
     )
 
 

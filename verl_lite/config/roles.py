@@ -338,8 +338,33 @@ class CriticConfig(Section):
     fsdp: CompiledFsdpConfig = CompiledFsdpConfig()
 
 
+class JudgeRolloutConfig(Section):
+    prompt_length: Count = key(2048, "With `response_length`, the judge's context.")
+    response_length: Count = key(2048, "The most tokens in one of the judge's replies.")
+    temperature: NonNegative = key(1.0, "For a request to the judge that sets none; 0 decodes greedily.")
+    top_k: Annotated[int, Field(ge=-1)] = key(-1, "For a request to the judge that sets none; -1 or 0 is all.")
+    top_p: Share = key(1.0, "For a request to the judge that sets none.")
+    do_sample: bool = key(True, "False decodes greedily where a request to the judge sets no temperature.")
+    max_num_seqs: Count = key(256, "The most replies that one of the judge's engines decodes at once.")
+    max_num_batched_tokens: Count = key(8192, "The most prompt tokens in one of the judge's forward passes.")
+    gpu_memory_utilization: Share = key(0.5, "The judge's share of each GPU while it is at work.")
+
+    @property
+    def engine(self) -> RolloutConfig:
+        """With no CUDA graphs, a judge that sleeps keeps nothing on the device."""
+        own = self.model_dump(include={"max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization"})
+        return RolloutConfig(name="hf", enforce_eager=True, **own)
+
+    @property
+    def context(self) -> int:
+        return self.prompt_length + self.response_length
+
+
 class RewardModelConfig(Section):
-    enable: bool = key(False, "Score responses with a transformers sequence classifier.")
+    enable: bool = key(False, "Load a sequence classifier that scores responses, or a language model as a judge.")
+    generative: bool | None = key(
+        None, "Whether the model is a judge that reward functions call; null goes by the model's architecture."
+    )
     model_path: str | None = key(
         None, "The reward model's folder or hub name. It brings its own tokenizer and chat template."
     )
@@ -356,6 +381,15 @@ class RewardModelConfig(Section):
     forward_max_token_len_per_gpu: Count = follows("critic.forward_max_token_len_per_gpu", 32768, BUDGET)
     expert_parallel_size: Count = key(1, EXPERTS + CHOSEN)
     fsdp: FsdpConfig = FsdpConfig()
+    rollout: JudgeRolloutConfig = JudgeRolloutConfig()
+
+    @property
+    def judges(self) -> bool:
+        return self.enable and bool(self.generative)
+
+    @property
+    def classifies(self) -> bool:
+        return self.enable and not self.generative
 
     @property
     def source(self) -> PretrainedConfig:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 
 from verl_lite import registry
-from verl_lite.config import batch_rules, off_policy_rules
+from verl_lite.config import batch_rules, mix_rules, off_policy_rules
 from verl_lite.config.distillation import LOSS, TOP_K
 from verl_lite.config.keys import value_of
 from verl_lite.config.multi_turn import MULTI_TURN
+from verl_lite.config.off_policy import MODE
 from verl_lite.config.plan import REWARD_MODEL, ROLLOUT
 from verl_lite.config.roles import ACTOR
 from verl_lite.config.schema import Config
@@ -173,10 +174,46 @@ def _reward(config: Config) -> Iterator[Violation]:
         )
 
 
+def _judge(config: Config) -> Iterator[Violation]:
+    if config.reward.reward_model.judges and not all(one.reward.num_workers for one in config.by_source().values()):
+        yield violation("reward.num_workers", "the driver serves the judge, so it cannot also wait for it in a reward.")
+
+
+def _each_source(config: Config) -> Iterator[Violation]:
+    """What a source only inherits has been reported for the run."""
+    if not config.data.sources:
+        return
+    rules = (_multi_turn, _agent, _reward)
+    inherited = [found for rule in rules for found in rule(config)]
+    for name, own in config.by_source().items():
+        for found in (found for rule in rules for found in rule(own) if found not in inherited):
+            yield Violation(f"{mix_rules.SOURCES}.{name}.{found.key.removeprefix(f'{ROLLOUT}.')}", found.reason)
+
+
+def _sft(config: Config) -> Iterator[Violation]:
+    needed = {
+        "algorithm.adv_estimator": "reinforce_plus_plus",
+        "algorithm.use_kl_in_reward": False,
+        f"{ACTOR}.policy_loss.loss_mode": "gpg",
+        f"{ACTOR}.ppo_mini_batch_size": config.data.train_batch_size,
+        f"{ACTOR}.ppo_epochs": 1,
+        f"{ACTOR}.use_kl_loss": False,
+        f"{ROLLOUT}.n": 1,
+        f"{ROLLOUT}.temperature": 1.0,
+        f"{REWARD_MODEL}.enable": False,
+        "distillation.enabled": False,
+        "data.sampler.class_path": None,
+        MODE: "sync",
+    }
+    for key, value in needed.items() if config.sft.enable else ():
+        if value_of(config, key) != value:
+            yield violation(key, "supervised fine-tuning is one update a step on the cross-entropy alone.", value)
+
+
 def _data(config: Config) -> Iterator[Violation]:
     data = config.data
     batch = config.data.train_batch_size
-    if not (data.train_files or config.trainer.val_only):
+    if not (data.train_files or data.sources or config.trainer.val_only):
         yield violation("data.train_files", "it names no file.")
     if data.gen_batch_size not in (None, batch) and not config.algorithm.filter_groups.enable:
         reason = (
@@ -184,7 +221,7 @@ def _data(config: Config) -> Iterator[Violation]:
             "which has a meaning only with algorithm.filter_groups.enable=true."
         )
         yield violation("data.gen_batch_size", reason, None)
-    if data.train_files and data.train_max_samples != -1 and data.train_max_samples < batch:
+    if data.train_files and not data.sources and data.train_max_samples != -1 and data.train_max_samples < batch:
         reason = f"{data.train_max_samples} rows do not fill one batch of data.train_batch_size={batch}."
         yield violation("data.train_max_samples", reason, batch, -1)
     for section, name, path in (("custom_cls", "name", "path"), ("sampler", "class_name", "class_path")):
@@ -199,11 +236,11 @@ def _trainer(config: Config) -> Iterator[Violation]:
     if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
         reason = "resume_path needs trainer.resume_from_path to name a global_step_N folder."
         yield violation("trainer.resume_mode", reason, "auto")
-    if trainer.val_only and not config.data.val_files:
+    if trainer.val_only and not config.has_val_rows:
         yield violation("trainer.val_only", "there is nothing to validate on: data.val_files is empty.")
-    if trainer.best_checkpoint_metric and not config.data.val_files:
+    if trainer.best_checkpoint_metric and not config.has_val_rows:
         yield violation("trainer.best_checkpoint_metric", "it needs validation, but data.val_files is empty.", None)
-    elif trainer.best_checkpoint_metric and trainer.test_freq < 1:
+    elif trainer.best_checkpoint_metric and trainer.test_freq < 1 and not config.sft.test_each_epoch:
         reason = f"{trainer.test_freq} never validates a trained model, which trainer.best_checkpoint_metric needs."
         yield violation("trainer.test_freq", reason, trainer.save_freq if trainer.save_freq > 0 else 10)
 
@@ -228,6 +265,10 @@ RULES = (
     batch_rules.micro_batches,
     batch_rules.token_budgets,
     _reward,
+    _judge,
+    mix_rules.sources,
+    _each_source,
+    _sft,
     _data,
     _trainer,
 )

@@ -10,26 +10,22 @@ from verl_lite.config.fields import (
     NUMBER_OR_MANY,
     ONE_OR_MANY,
     Count,
+    Files,
     Fraction,
     Natural,
     NonNegative,
     Positive,
     References,
     Section,
-    follows,
     key,
 )
+from verl_lite.config.mix import MapFunctionConfig, SourceConfig
 from verl_lite.config.off_policy import ModeConfig, RolloutCorrectionConfig
-from verl_lite.config.roles import ActorRolloutRefConfig, CriticConfig, KlType, ModelConfig, RewardModelConfig, Towers
+from verl_lite.config.rewards import RewardConfig
+from verl_lite.config.roles import ActorRolloutRefConfig, CriticConfig, KlType, ModelConfig, Towers
+from verl_lite.config.sft import SftConfig
 
-Files = Annotated[list[str], ONE_OR_MANY]
 Logger = Literal["console", "file", "tensorboard", "wandb", "mlflow"]
-
-
-class MapFunctionConfig(Section):
-    path: str | None = key(None, "A Python file whose function changes or drops each row before it is read.")
-    name: str = key("map_row", "The function in `path`.")
-    kwargs: dict[str, Any] = key({}, "Keyword arguments for the map function.")
 
 
 class CustomClassConfig(Section):
@@ -49,6 +45,9 @@ class DataConfig(Section):
         "Parquet, JSON(L), CSV or TSV files, folders or globs, or `hub://NAME:SPLIT`.",
     )
     val_files: Files | None = key(["~/data/rlhf/gsm8k/test.parquet"], "The validation files; null or [] is none.")
+    sources: dict[str, SourceConfig] = key(
+        {}, "A weighted mix of tasks by name, in place of `train_files` and `val_files`: see docs/mixes.md."
+    )
     train_max_samples: int = key(-1, "Use at most this many training rows; -1 is all.")
     val_max_samples: int = key(-1, "Use at most this many validation rows; -1 is all.")
     prompt_key: str = key("prompt", "The column that holds messages or text.")
@@ -142,57 +141,6 @@ class AlgorithmConfig(Section):
     rollout_correction: RolloutCorrectionConfig = RolloutCorrectionConfig()
 
 
-class RewardFunctionConfig(Section):
-    path: str | None = key(None, "A Python file whose function replaces the built-in scorers.")
-    name: str | list[str] = key("compute_score", "The reward function in `path`, or several whose scores are added up.")
-    weights: Annotated[list[float] | None, NUMBER_OR_MANY] = key(None, "Each function's weight; null is 1 for each.")
-    reward_kwargs: dict[str, Any] = key({}, "Keyword arguments for each reward function that takes them.")
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return (self.name,) if isinstance(self.name, str) else tuple(self.name)
-
-
-class RewardManagerConfig(Section):
-    name: Literal["naive", "prime", "dapo", "gdpo", "batch"] = key(
-        "naive", "`batch` calls the function once with lists; the others call it for each response."
-    )
-
-
-class OverlongConfig(Section):
-    enable: bool = key(False, "DAPO's penalty for responses that near the length limit.")
-    len: Natural = key(0, "The overlong penalty grows over this many last tokens.")
-    penalty_factor: NonNegative = key(1.0, "The overlong penalty at the length limit.")
-
-
-class RewardShapingConfig(Section):
-    max_resp_len: Count = follows("data.max_response_length", 512, "The limit for the overlong penalty.")
-    overlong_buffer_cfg: OverlongConfig = OverlongConfig()
-
-
-class RewardConfig(Section):
-    timeout_s: Positive = key(60, "The limit for one call of the reward function.")
-    on_error: Literal["fail", "skip"] = key("fail", "`skip` leaves a response with no score out, and counts it.")
-    num_workers: Natural = key(8, "The most reward processes; 0 runs the function in the driver, for a debugger.")
-    max_concurrency: Count | None = key(None, "The most calls at once, over all processes; null is 128 in each.")
-    use_threads: bool = key(False, "Let the calls of a plain function overlap in threads, as an `async def`'s do.")
-    max_retries: Natural = key(0, "How often a call that raised, hung or crashed is made again.")
-    retry_backoff_s: NonNegative = key(1.0, "The wait before the first retry. It doubles each time, up to a minute.")
-    keep_special_tokens: bool = key(False, "Show the reward a response's special tokens, such as `<think>`.")
-    custom_reward_function: RewardFunctionConfig = RewardFunctionConfig()
-    reward_manager: RewardManagerConfig = RewardManagerConfig()
-    reward_kwargs: RewardShapingConfig = RewardShapingConfig()
-    reward_model: RewardModelConfig = RewardModelConfig()
-
-    @property
-    def adds_function_score(self) -> bool:
-        """Whether the reward function's score is part of the reward."""
-        if not self.reward_model.enable:
-            return True
-        chosen = self.reward_model.add_rule_reward
-        return self.custom_reward_function.path is not None if chosen is None else chosen
-
-
 class WatchdogConfig(Section):
     warn_after_s: Positive = key(60, "No progress for this long: warn, with stacks.")
     stall_timeout_s: Positive = key(300, "No progress for this long: fail.")
@@ -277,6 +225,7 @@ class Config(Section):
     reward: RewardConfig = RewardConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     distillation: DistillationConfig = DistillationConfig()
+    sft: SftConfig = SftConfig()
     trainer: TrainerConfig = TrainerConfig()
     global_profiler: ProfilerConfig = ProfilerConfig()
     watchdog: WatchdogConfig = WatchdogConfig()
@@ -342,7 +291,36 @@ class Config(Section):
 
     @property
     def max_sequence_length(self) -> int:
+        if self.sft.enable:
+            return self.sft.max_length
         return self.data.max_prompt_length + self.data.max_response_length
+
+    @property
+    def length_keys(self) -> str:
+        """The settings behind `max_sequence_length`, for messages."""
+        if self.sft.enable:
+            return f"data.max_length={self.sft.max_length}"
+        data = self.data
+        return f"data.max_prompt_length={data.max_prompt_length} + data.max_response_length={data.max_response_length}"
+
+    @property
+    def has_val_rows(self) -> bool:
+        return any(one.data.val_files for one in self.by_source().values())
+
+    def by_source(self) -> dict[str, "Config"]:
+        """For each source of a mix, the config of a run on it alone. Any other run is one source, with no name."""
+        if not self.data.sources:
+            return {"": self}
+        configs = {}
+        for name, source in self.data.sources.items():
+            values = {"data.sources": {}, "data.default_data_source": name} | source.overrides()
+            if source.max_response_length:
+                limit = min(source.max_response_length, self.reward.reward_kwargs.max_resp_len)
+                values["reward.reward_kwargs.max_resp_len"] = limit
+            if self.only_evaluates:
+                values["data.train_files"] = []
+            configs[name] = self.with_values(values)
+        return configs
 
     def with_values(self, values: dict[str, Any]) -> "Config":
         """A copy with these dotted keys replaced. Keys that follow them keep the values they have."""

@@ -106,7 +106,7 @@ NO_EFFECT = {
         {ROLLOUT}.{{calculate_log_probs,micro_batch_size}}
         {ROLLOUT}.engine_kwargs.{{swap_space,vllm.swap_space,vllm.disable_mm_preprocessor_cache}}
         {MODEL}.lora.{{merge,resync_base}}""",
-    "the reward model is a transformers classifier on the training devices, with its own tokenizer": f"""
+    "the reward model runs on the training devices, with its own tokenizer, and a judge on the built-in engine": f"""
         {REWARD_MODEL}.{{rollout,enable_resource_pool,n_gpus_per_node,nnodes,input_tokenizer,use_reward_loop}}
         {REWARD_MODEL}.{{use_torch_compile,fsdp.use_torch_compile}}
         {REWARD_MODEL}.{{launch_reward_fn_async,ulysses_sequence_parallel_size,param_offload,fsdp.min_num_params}}""",

@@ -35,7 +35,7 @@ class Curriculum(PromptSampler):
             self._theirs = kind(_Columns(prompts), **settings.kwargs)
             self.state()  # A state that cannot be saved would otherwise show only at the first checkpoint.
 
-    def take(self, count: int) -> np.ndarray:
+    def take(self, count: int, step: int = 1) -> np.ndarray:
         super().take(count)
         chosen = self._theirs.sample(count, np.random.default_rng([self._seed, self.epoch, self._position]))
         rows = np.array(chosen)

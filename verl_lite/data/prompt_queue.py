@@ -36,7 +36,7 @@ class PromptQueue:
             self._attempt = 0
         else:
             self._attempt += 1
-        rows = self.sampler.take(size).tolist()
+        rows = self.sampler.take(size, step).tolist()
         for place, row in enumerate(rows):
             self.pending.append(QueuedPrompt(row, self.sampler.epoch, self._step, self._attempt, place))
 

@@ -5,8 +5,8 @@ import json
 import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
-from itertools import compress
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,17 @@ FINGERPRINT_JSON = json.JSONEncoder(default=str)
 
 @dataclass(frozen=True)
 class Prompt(Row):
-    """A row with its token ids. `origin` names the file and the row, for messages."""
+    """A row with its token ids. `origin` names the file and the row, for messages. `source` is its place in a mix."""
 
     ids: np.ndarray
     origin: str
     media: tuple[Media, ...] = ()
+    source: str = ""
+
+    @property
+    def label(self) -> str:
+        """The name under which the row is validated and reported."""
+        return self.data_source if self.source in ("", self.data_source) else f"{self.source}/{self.data_source}"
 
     @property
     def context(self) -> Context:
@@ -51,10 +57,23 @@ class PromptSet:
     def __init__(self, prompts: Iterable[Prompt] = ()) -> None:
         self.encodings: tuple[str, ...] = ()  # Of the files that are not UTF-8.
         self.data_sources: set[str] = set()
+        self.labels: set[str] = set()
+        self.rows_of: dict[str, range] = {}  # For a mix, the indices of each source's prompts.
         self.column_names: set[str] = set()  # With the keys of `extra_info`.
         self.has_plain_ground_truths = True  # No ground truth is missing, empty or converted.
         self._pickled: list[bytes] = []
         self._fill((prompt, _pickle(prompt)) for prompt in prompts)
+
+    @classmethod
+    def mixed(cls, parts: dict[str, "PromptSet"]) -> "PromptSet":
+        """The sources' prompts end to end. A run with no mix has one part, with no name."""
+        if "" in parts:
+            return parts[""]
+        whole = cls(replace(prompt, source=name) for name, part in parts.items() for prompt in part)
+        whole.encodings = tuple(sorted({encoding for part in parts.values() for encoding in part.encodings}))
+        ends = accumulate(map(len, parts.values()), initial=0)
+        whole.rows_of = {name: range(*pair) for name, pair in zip(parts, pairwise(ends), strict=True)}
+        return whole
 
     def select(self, indices: Iterable[int]) -> "PromptSet":
         """A set of the prompts at these indices, which shares their memory."""
@@ -77,6 +96,7 @@ class PromptSet:
         for prompt, pickled in entries:
             self._pickled.append(pickled)
             self.data_sources.add(prompt.data_source)
+            self.labels.add(prompt.label)
             self.column_names.update(map(str, prompt.columns), map(str, prompt.extra_info))
 
             truth = prompt.ground_truth
@@ -129,8 +149,12 @@ def load_prompts(
 
     if tally.overlong:
         _report_overlong(tally.overlong, tally.longest, len(prompts), config)
+    return at_most(prompts, max_samples, config.shuffle, seed)
+
+
+def at_most(prompts: PromptSet, max_samples: int, shuffle: bool, seed: int) -> PromptSet:
     if 0 < max_samples < len(prompts):
-        order = np.random.default_rng(seed).permutation(len(prompts)) if config.shuffle else np.arange(len(prompts))
+        order = np.random.default_rng(seed).permutation(len(prompts)) if shuffle else np.arange(len(prompts))
         return prompts.select(np.sort(order[:max_samples]))
     return prompts
 

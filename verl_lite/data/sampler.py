@@ -14,8 +14,8 @@ class PromptSampler:
         self._seed = seed
         self._move_to(epoch=0, position=0)
 
-    def take(self, count: int) -> np.ndarray:
-        """The next batch. Where the epoch has fewer rows left, they are dropped and the next epoch begins."""
+    def take(self, count: int, step: int = 1) -> np.ndarray:
+        """A step's batch. Where the epoch has fewer rows left, they are dropped and the next epoch begins."""
         if not 0 < count <= self._rows:
             raise ValueError(f"Cannot take a batch of {count} from {self._rows} rows.")
         if self.epoch_of_next(count) > self.epoch:

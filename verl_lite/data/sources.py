@@ -4,11 +4,12 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from typing import Any
 
 from omegaconf import OmegaConf
 
+from verl_lite.config.mix import GENERATOR_PREFIX, GeneratorConfig
 from verl_lite.config.multi_turn import VERIFIERS_PREFIX
 from verl_lite.config.schema import DataConfig
 from verl_lite.data.arrow import rows_of
@@ -16,6 +17,7 @@ from verl_lite.data.files import read_files
 from verl_lite.data.records import Place, Record, logger, preview
 from verl_lite.data.user_code import find_in, refusing
 from verl_lite.errors import DataError
+from verl_lite.supervisor.calls import UnusableProgramError
 
 Rows = Iterator[tuple[Place, Record]]
 Readers = Mapping[str, Callable[[str], Rows]]  # For each prefix, what reads a source that starts with it.
@@ -37,9 +39,25 @@ def read_rows(
 
 
 def local_patterns(config: DataConfig) -> list[str]:
-    """The run's sources that are known to be files."""
+    """The entries of `train_files` and `val_files` that are known to be files."""
     named = [] if config.custom_cls.path else [*config.train_files, *(config.val_files or ())]
-    return [source for source in named if not source.startswith((HUB_PREFIX, VERIFIERS_PREFIX))]
+    return [source for source in named if not source.startswith((HUB_PREFIX, VERIFIERS_PREFIX, GENERATOR_PREFIX))]
+
+
+def generated_rows(settings: GeneratorConfig, source: str) -> Rows:
+    """The first rows that a source's generator gives, which may be endless."""
+    split = source.removeprefix(GENERATOR_PREFIX)
+    with refusing(f"The generator ({settings.name} in {settings.path})"):
+        function = find_in(str(settings.path), settings.name, "generator")
+        arguments = _accepted(function, {"split": split})
+        if settings.val_rows and not arguments:
+            raise UnusableProgramError("it has no parameter `split`, so it would validate on its training rows.")
+        rows = function(**arguments | settings.kwargs)
+        for number, row in enumerate(islice(rows, settings.train_rows if split == "train" else settings.val_rows), 1):
+            place = Place(f"{settings.name}({split!r})", number)
+            if not isinstance(row, Mapping):
+                raise DataError(f"{place} is {preview(row)}, and not a dict of columns.")
+            yield place, _without_arrays(row)
 
 
 def _of_sources(sources: Sequence[str], config: DataConfig, readers: Readers) -> Rows:

@@ -4,10 +4,10 @@ import asyncio
 import json
 import secrets
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from aiohttp import web
 from pydantic import ValidationError
@@ -26,28 +26,30 @@ ROUTES: dict[str, Api] = {"chat/completions": chat_completions, "responses": res
 PREFIXES = ("/v1", "/v1/v1")
 # OpenAI's and Anthropic's clients say here how often they have sent this request before.
 RETRY_HEADER = "x-stainless-retry-count"
+Parsed = TypeVar("Parsed")
 
 
 class Endpoint:
     """Each episode gets a key of its own, by which its requests find its `Transcript`.
 
-    The port is bound at once, so that `base_url` is known, and is served from `start` on.
+    The port is bound at once, so that `base_url` is known, and is served from `start` on. Routes lie under `root`.
     """
 
-    def __init__(self, address: str, model: str, max_pixels: int) -> None:
+    def __init__(self, address: str, model: str, max_pixels: int, root: str = "") -> None:
         self._max_pixels = max_pixels
+        self._root = root
         allow_more_open_files()
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._listener = socket.create_server((address, 0), family=family, backlog=WAITING_CONNECTIONS)
         host = f"[{address}]" if ":" in address else address
-        self.base_url = f"http://{host}:{self._listener.getsockname()[1]}/v1"
+        self.base_url = f"http://{host}:{self._listener.getsockname()[1]}{root}/v1"
         self.model = model
         self._transcripts: dict[str, Transcript] = {}
         self._runner: web.AppRunner | None = None
 
     async def start(self) -> None:
         application = web.Application(client_max_size=LARGEST_BODY_BYTES)
-        for prefix in PREFIXES:
+        for prefix in (self._root + one for one in PREFIXES):
             for route, api in ROUTES.items():
                 application.router.add_post(f"{prefix}/{route}", partial(self._respond, api))
             application.router.add_post(f"{prefix}/messages/count_tokens", self._count_tokens)
@@ -77,7 +79,7 @@ class Endpoint:
     async def _respond(self, api: Api, http: web.Request) -> web.StreamResponse:
         transcript = None
         try:
-            transcript = self._transcript_for(http)
+            transcript = await self._transcript_for(http)
             request = await _read(api, http, self._max_pixels)
             is_retry = http.headers.get(RETRY_HEADER, "0") != "0"
             answering = asyncio.create_task(transcript.answer(request, is_retry))
@@ -96,7 +98,7 @@ class Endpoint:
 
     async def _count_tokens(self, http: web.Request) -> web.Response:
         try:
-            transcript = self._transcript_for(http)
+            transcript = await self._transcript_for(http)
             tokens = transcript.count_tokens(await _read(anthropic_messages, http, self._max_pixels))
         except ApiError as error:
             return _refusal(anthropic_messages, error)
@@ -105,7 +107,7 @@ class Endpoint:
     async def _list_models(self, http: web.Request) -> web.Response:
         """The answer has the fields of both APIs."""
         try:
-            self._transcript_for(http)
+            await self._transcript_for(http)
         except ApiError as error:
             return _refusal(_api_of(http), error)
         name = self.model
@@ -118,7 +120,7 @@ class Endpoint:
         error = ApiError(f"There is no such route. This endpoint serves {served}.", status=404, code="unknown_url")
         return _refusal(_api_of(http), error)
 
-    def _transcript_for(self, http: web.Request) -> Transcript:
+    async def _transcript_for(self, http: web.Request) -> Transcript:
         bearer = http.headers.get("Authorization", "").rpartition(" ")[2]
         for key in (bearer, http.headers.get("x-api-key", "")):
             if key in self._transcripts:
@@ -128,11 +130,15 @@ class Endpoint:
 
 
 async def _read(api: Api, http: web.Request, max_pixels: int) -> ChatRequest:
+    return await read_body(http, lambda body: api.read_request(body, max_pixels))
+
+
+async def read_body(http: web.Request, parse: Callable[[bytes], Parsed]) -> Parsed:
     too_large = ApiError(f"A request can have at most {LARGEST_BODY_BYTES >> 20} MiB.", status=413, code=TOO_LARGE)
     if (http.content_length or 0) > LARGEST_BODY_BYTES:
         raise too_large
     try:
-        return api.read_request(await http.read(), max_pixels)
+        return parse(await http.read())
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except web.RequestPayloadError:

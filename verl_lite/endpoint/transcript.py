@@ -35,6 +35,7 @@ class Rules:
     context_length: int
     most_turns: int
     note_ignored: Callable[[str], None]
+    context_keys: str = "data.max_prompt_length + data.max_response_length"
 
 
 class Transcript:
@@ -179,7 +180,7 @@ class Transcript:
     def _context_is_full(self, tokens: int | str) -> ApiError:
         message = (
             f"This model's maximum context length is {self._rules.context_length} tokens. However, your messages "
-            f"resulted in {tokens} tokens. The limit is data.max_prompt_length + data.max_response_length."
+            f"resulted in {tokens} tokens. The limit is {self._rules.context_keys}."
         )
         return ApiError(message, code=CONTEXT_IS_FULL, param="messages")
 

@@ -17,7 +17,6 @@ from verl_lite.episodes.runner import EpisodeRunner
 from verl_lite.episodes.score import add_up, is_usable, parts_of
 from verl_lite.episodes.skips import Skips, skip_error
 from verl_lite.errors import Failure, RewardError
-from verl_lite.reward.pool import RewardPool
 from verl_lite.run.context import RunContext
 from verl_lite.tracking.step_metrics import StepMetrics
 from verl_lite.utils.progress import report_progress
@@ -33,19 +32,17 @@ class OutOfPromptsError(Exception):
 class Collector:
     """The main thread's view of the episodes. It starts them, waits for them, and chooses those of a step."""
 
-    def __init__(
-        self, context: RunContext, prompts: PromptQueue, models: Models, rollout: RolloutWorkers, pool: RewardPool
-    ) -> None:
+    def __init__(self, context: RunContext, prompts: PromptQueue, models: Models, rollout: RolloutWorkers) -> None:
         self._context = context
         self._config = context.config
         self._trainers = models.group
         self._rollout = rollout
-        self._pool = pool
         self._sampler = prompts.sampler
         self._filter = self._config.algorithm.filter_groups
         self._gen_batch_size = self._config.data.gen_batch_size or context.plan.prompts
         self._buffer = Buffer(context.plan, prompts, context.total_steps, self._gen_batch_size, self._filter.enable)
-        self._runner = EpisodeRunner(context, rollout.router, pool, models.group.fail)
+        self._runner = EpisodeRunner(context, rollout.router, models)
+        self._rewards = self._runner.rewards
         self._skips = Skips(context)
         self._reward_model = None
         if context.inputs.reward_model:
@@ -90,7 +87,8 @@ class Collector:
         """
         with metrics.timed("reward"):
             while not all(group.progress.rewarded for group in groups):
-                self._rest()
+                if not self._judge_if_due(1, metrics):
+                    self._rest()
         self._add_scores(groups, metrics, for_training)
         if for_training:
             self._tell_the_sampler(groups)
@@ -113,7 +111,8 @@ class Collector:
         progress = Progress()
         groups = []
         for row in range(len(prompts)):
-            groups.append(Group(QueuedPrompt(row, epoch=0, step=0, attempt=0, place=row), version, progress))
+            queued = QueuedPrompt(row, epoch=0, step=0, attempt=0, place=row)
+            groups.append(Group(queued, version, progress, split="val"))
 
         self._rollout.sync_if_due(version, metrics, at_once=True)
         self._runner.start(groups, prompts, self._config.actor_rollout_ref.rollout.val_kwargs, with_greedy=False)
@@ -144,10 +143,10 @@ class Collector:
         episodes = [episode for group in groups for episode in group.with_greedy if not episode.has_score]
         if not episodes:
             return
-        settings = self._config.reward
-        shaping = settings.reward_kwargs if for_training else None
         from_model = self._reward_model.scores(episodes, metrics) if self._reward_model else [None] * len(episodes)
         for episode, model_score in zip(episodes, from_model, strict=True):
+            settings = self._context.inputs.sources[episode.prompt.source].config.reward
+            shaping = settings.reward_kwargs if for_training else None
             episode.score = add_up(parts_of(episode, model_score, shaping), settings, episode.prompt.origin)
 
     def _drop_stale_groups(self, step: int, metrics: StepMetrics) -> None:
@@ -201,18 +200,31 @@ class Collector:
                 self._sampler.observe(group.queued.row, scores)
 
     def _generate_or_rest(self, trainer_version: int, metrics: StepMetrics) -> None:
-        self._pool.work()
+        self._rewards.work()
         self._raise_if_failed()
-        if self._rollout.generate(trainer_version, metrics):
+        # The judge puts a colocated rollout to sleep, so it waits for a whole batch while that has work.
+        with metrics.timed("reward"):
+            has_judged = self._judge_if_due(
+                self._context.plan.prompts if self._rollout.router.has_requests else 1, metrics
+            )
+        if has_judged or self._rollout.generate(trainer_version, metrics):
             return
         is_generating = not all(group.progress.generated for group in self._buffer.groups)
         with metrics.timed("gen" if is_generating else "reward"):
             self._rest()
 
+    def _judge_if_due(self, fewest_groups: int, metrics: StepMetrics) -> bool:
+        judge = self._rewards.judge
+        if not judge or judge.waiting_groups < fewest_groups:
+            return False
+        self._rollout.make_way(metrics)
+        judge.serve(self._rest, self._rewards.note_progress)
+        return True
+
     def _rest(self) -> None:
         self._runner.changed.wait(REST_S)
         self._runner.changed.clear()
-        self._pool.work()
+        self._rewards.work()
         report_progress()  # The rollout and the reward function have limits of their own.
         self._raise_if_failed()
 

@@ -126,6 +126,14 @@ class Group:
     greedy: Episode | None = None  # ReMax's baseline is scored, and never trained on.
     passed_filter: bool = False
     skipped: int = 0  # The count of episodes whose tool or environment failed, or discarded them.
+    split: Literal["train", "val"] = "train"
+
+    @property
+    def uid(self) -> str:
+        """No other group of its split has it, even with the same row."""
+        queued = self.queued
+        step = self.version if self.split == "val" else queued.step
+        return f"{step}.{queued.attempt}-{queued.place}" if queued.attempt else f"{step}-{queued.place}"
 
     @property
     def with_greedy(self) -> list[Episode]:

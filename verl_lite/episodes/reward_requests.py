@@ -8,7 +8,7 @@ from verl_lite.reward.reasoning import Replies, after_reasoning
 from verl_lite.reward.scorers import GEOMETRY3K
 
 
-def reward_request(episode: Episode, replies: Replies | None) -> RewardRequest:
+def reward_request(episode: Episode, replies: Replies | None, **of_the_run: Any) -> RewardRequest:
     """With `replies`, the request holds no reasoning. That is for the built-in scorers."""
     prompt = episode.prompt
     text = episode.text
@@ -30,6 +30,7 @@ def reward_request(episode: Episode, replies: Replies | None) -> RewardRequest:
         is_plain_text=prompt.is_plain_text and not episode.interaction,
         response_ids=episode.tokens,
         columns=prompt.columns,
+        **of_the_run,
     )
 
 

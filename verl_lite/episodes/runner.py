@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Coroutine, Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import count, groupby
@@ -15,15 +15,14 @@ from verl_lite.config.roles import RolloutConfig, SamplingConfig
 from verl_lite.data.prompt_queue import QueuedPrompt
 from verl_lite.data.prompts import Prompt, PromptSet
 from verl_lite.episodes.agent import Agent
-from verl_lite.episodes.episode import Episode, Group, Progress, episodes_of
-from verl_lite.episodes.reward_requests import reward_request
+from verl_lite.episodes.episode import Episode, Group, Progress
+from verl_lite.episodes.rewards import Rewards
 from verl_lite.episodes.router import Affinity, Answer, RequestRouter
-from verl_lite.episodes.score import require_agents_scores
 from verl_lite.episodes.turns import run_episode
 from verl_lite.errors import RunFailedError
-from verl_lite.reward.pool import RewardPool
 from verl_lite.rollout.interface import Generate, Sampling
 from verl_lite.run.context import RunContext
+from verl_lite.workers.group import Models
 
 GREEDY = SamplingConfig(do_sample=False)
 # The result is None for an episode that was left out.
@@ -40,27 +39,25 @@ def seeds_of(queued: QueuedPrompt, run_seed: int, episodes: int) -> list[int]:
 class EpisodeRunner:
     """The main thread calls the public methods, and all others run on the thread named `episodes`.
 
-    `changed` is set whenever a group has come further. `fail` ends the run at once, from that other thread.
+    `changed` is set whenever a group has come further. A failure on that other thread ends the run at once.
     """
 
-    def __init__(
-        self, context: RunContext, router: RequestRouter, pool: RewardPool, fail: Callable[[RunFailedError], None]
-    ) -> None:
+    def __init__(self, context: RunContext, router: RequestRouter, models: Models) -> None:
         self._context = context
         self._config = context.config
+        self._sources = context.inputs.sources
         self._router = router
-        self._pool = pool
-        self._fail = fail
-        self._agent = Agent(context.config, context.inputs.agent) if context.inputs.agent else None
+        self._fail = models.group.fail
+        self._agents = {name: Agent(one.config, one.agent) for name, one in self._sources.items() if one.agent}
         self._unchecked_groups = 0
         self._error: BaseException | None = None
         self.changed = threading.Event()
+        self.rewards = Rewards(context, models, self.changed.set)
         self._tasks: set[asyncio.Task[None]] = set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="episodes", daemon=True)
         self._thread.start()
-        if self._agent:
-            asyncio.run_coroutine_threadsafe(self._agent.start_serving(), self._loop).result()
+        asyncio.run_coroutine_threadsafe(self._start_serving(), self._loop).result()
 
     def start(self, groups: list[Group], prompts: PromptSet, settings: SamplingConfig, with_greedy: bool) -> None:
         """Returns when each episode has begun, so that their first requests reach the engines in one call."""
@@ -77,14 +74,23 @@ class EpisodeRunner:
         asyncio.run_coroutine_threadsafe(self._cancel_all(), self._loop)
         self._thread.join()
         self._loop.close()
-        if self._agent:
-            self._agent.close()
+        for agent in self._agents.values():
+            agent.close()
+        self.rewards.close()
+
+    async def _start_serving(self) -> None:
+        for agent in self._agents.values():
+            await agent.start_serving()
+        if self.rewards.judge:
+            await self.rewards.judge.endpoint.start()
 
     async def _cancel_all(self) -> None:
         try:
             await _cancel(self._tasks)
-            if self._agent:
-                await self._agent.stop_serving()
+            for agent in self._agents.values():
+                await agent.stop_serving()
+            if self.rewards.judge:
+                await self.rewards.judge.endpoint.stop()
             await _cancel(asyncio.all_tasks() - {asyncio.current_task()})
         finally:
             self._loop.stop()
@@ -92,15 +98,17 @@ class EpisodeRunner:
     async def _start_groups(
         self, groups: list[Group], prompts: PromptSet, settings: SamplingConfig, with_greedy: bool
     ) -> None:
-        sampling = self._sampling(settings)
+        samplings = {name: self._sampling(settings, name) for name in self._sources}
         for progress, rewarded_together in groupby(groups, lambda group: group.progress):
             tasks: dict[Group, list[EpisodeTask]] = {}
             for group in rewarded_together:
                 prompt = prompts[group.queued.row]
+                sampling = samplings[prompt.source]
                 seeds = seeds_of(group.queued, self._config.trainer.seed, settings.n)
                 tasks[group] = [asyncio.create_task(self._episode(prompt, sampling, seed)) for seed in seeds]
                 if with_greedy:
-                    tasks[group].append(asyncio.create_task(self._episode(prompt, self._sampling(GREEDY), 0)))
+                    greedy = self._sampling(GREEDY, prompt.source)
+                    tasks[group].append(asyncio.create_task(self._episode(prompt, greedy, 0)))
             finishing = asyncio.create_task(self._finish(tasks, progress, settings.n))
             finishing.add_done_callback(self._note_end)
             self._tasks.add(finishing)
@@ -108,19 +116,20 @@ class EpisodeRunner:
         await asyncio.sleep(0)  # Each new task runs up to its first request.
 
     def _episode(self, prompt: Prompt, sampling: Sampling, seed: int) -> Coroutine[Any, Any, Episode | None]:
-        if self._agent:
-            return self._agent.run(prompt, partial(self._generate_turns, sampling, seed))
+        if prompt.source in self._agents:
+            return self._agents[prompt.source].run(prompt, partial(self._generate_turns, prompt.source, sampling, seed))
 
         def generate(context: Context, room: int, stop: tuple[str, ...] = ()) -> Answer:
             return self._router.generate(context, sampling, seed)
 
         return run_episode(prompt, generate, sampling.max_tokens)
 
-    def _generate_turns(self, sampling: Sampling, seed: int) -> Generate:
+    def _generate_turns(self, source: str, sampling: Sampling, seed: int) -> Generate:
         """Each turn of an episode has a random stream of its own, and goes to the engine of the turn before."""
         affinity = Affinity()
         turn_numbers = count()
-        longest = self._config.actor_rollout_ref.rollout.multi_turn.max_turn_length or sampling.max_tokens
+        settings = self._sources[source].config.actor_rollout_ref.rollout.multi_turn
+        longest = settings.max_turn_length or sampling.max_tokens
 
         def generate(context: Context, room: int, stop: tuple[str, ...] = ()) -> Answer:
             turn_seed = int(np.random.default_rng([seed, next(turn_numbers)]).integers(2**63))
@@ -144,31 +153,17 @@ class EpisodeRunner:
         progress.generated = True
         self.changed.set()
 
-        greedy = [group.greedy for group in tasks if group.greedy]
-        await asyncio.gather(self._run_reward_function(episodes_of(tasks)), self._run_reward_function(greedy))
+        await self.rewards.score(list(tasks))
         progress.rewarded = True
 
     def _check_tools(self, finished_groups: int) -> None:
         """Groups that run ahead end one by one. One prompt proves little, so a step's worth is judged together."""
         plan = self._context.plan
         self._unchecked_groups += finished_groups
-        if self._agent and (self._unchecked_groups >= plan.prompts or not plan.rollout.prompts_ahead):
+        if self._unchecked_groups >= plan.prompts or not plan.rollout.prompts_ahead:
             self._unchecked_groups = 0
-            self._agent.health.check()
-
-    async def _run_reward_function(self, episodes: list[Episode]) -> None:
-        inputs = self._context.inputs
-        if not self._config.reward.custom_reward_function.path:
-            # An environment's or an agent's score replaces the built-in scorers, but not the user's own function.
-            episodes = [one for one in episodes if not (one.interaction and one.interaction.has_a_score)]
-        if not inputs.runs_reward_function:
-            require_agents_scores(episodes, self._config)
-            return
-        scoring = self._pool.submit([reward_request(episode, inputs.replies) for episode in episodes])
-        self.changed.set()  # The function may run on the main thread.
-        results = await asyncio.wrap_future(scoring)
-        for episode, result in zip(episodes, results, strict=True):
-            episode.reward = result
+            for agent in self._agents.values():
+                agent.health.check()
 
     def _note_end(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
@@ -179,11 +174,11 @@ class EpisodeRunner:
             self._error = error
         self.changed.set()
 
-    def _sampling(self, settings: SamplingConfig) -> Sampling:
+    def _sampling(self, settings: SamplingConfig, source: str) -> Sampling:
         is_for_training = isinstance(settings, RolloutConfig)
         return Sampling(
-            max_tokens=self._config.data.max_response_length,
-            stop_tokens=self._context.inputs.stop_tokens,
+            max_tokens=self._sources[source].config.data.max_response_length,
+            stop_tokens=self._sources[source].stop_tokens,
             temperature=0.0 if settings.greedy else settings.temperature,
             top_k=max(settings.top_k, 0),
             top_p=settings.top_p,

@@ -5,7 +5,8 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any
 
-from verl_lite.config.schema import Config, RewardConfig, RewardShapingConfig
+from verl_lite.config.rewards import RewardConfig, RewardShapingConfig
+from verl_lite.config.schema import Config
 from verl_lite.episodes.episode import Episode, Group, Score
 from verl_lite.errors import Failure, RewardError
 from verl_lite.reward.results import LARGEST_SCORE, ImpliedAcc, RewardResult
@@ -69,7 +70,7 @@ def add_up(parts: ScoreParts, config: RewardConfig, origin: str) -> Score:
 
 def require_agents_scores(episodes: list[Episode], config: Config) -> None:
     """For a run with no reward function. Only now does it show whether its agent gives a score, or merely a result."""
-    if config.reward.reward_model.enable or config.distillation.is_alone:
+    if config.reward.reward_model.classifies or config.distillation.is_alone:
         return
     for episode in episodes:
         outcome = episode.interaction.outcome if episode.interaction else None

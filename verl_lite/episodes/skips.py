@@ -14,7 +14,7 @@ FEWEST_RECENT = 100
 class Skips:
     def __init__(self, context: RunContext) -> None:
         self._config = context.config
-        self._has_agent = context.inputs.agent is not None
+        self._has_agent = context.inputs.has_agent
         # Failures come back first, so the window is wide enough to hold the slower successes too.
         self._window = max(FEWEST_RECENT, 4 * (context.plan.prompts + context.plan.rollout.prompts_ahead))
         self._recent: deque[bool] = deque(maxlen=self._window)

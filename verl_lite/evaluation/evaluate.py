@@ -137,7 +137,7 @@ def _lines(groups: list[Group], tokenizer: Any) -> Iterator[dict[str, Any]]:
                 line = {
                     "uid": number,
                     "row": prompt.origin,
-                    "data_source": prompt.data_source,
+                    "data_source": prompt.label,
                     "input": tokenizer.decode(prompt.ids.tolist(), skip_special_tokens=True),
                     "output": episode.text,
                     "ground_truth": plain(prompt.ground_truth),

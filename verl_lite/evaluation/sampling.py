@@ -1,7 +1,7 @@
 """Runs one validation for each of a model's checkpoints, on one set of workers."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 from verl_lite.controller.watchdog.driver import DriverWatch
@@ -9,7 +9,6 @@ from verl_lite.episodes.collector import Collector
 from verl_lite.episodes.episode import Group
 from verl_lite.errors import RunFailedError
 from verl_lite.evaluation.targets import Target
-from verl_lite.reward.pool import RewardPool
 from verl_lite.run import names
 from verl_lite.run.context import RunContext
 from verl_lite.run.run_folder import RunFolder
@@ -27,12 +26,11 @@ def sample_targets(
     try:
         with watch.watching(folder.path / names.FAILURE), ExitStack() as cleanup:
             with watch.slow():
-                pool = cleanup.enter_context(closing(RewardPool(config.reward, config.env_vars)))
                 deployment = Deployment(context, folder, Restarts(0, StopRequest()), cleanup)
                 deployment.load_models()
                 rollout = deployment.start_rollout(0, watch)
                 prompts = TrainState.start(config, context.inputs.train).prompts
-                collector = Collector(context, prompts, deployment.models, rollout, pool)
+                collector = Collector(context, prompts, deployment.models, rollout)
                 cleanup.callback(collector.close)
             for version, target in enumerate(targets, 1):
                 if target.manifest:

@@ -19,6 +19,8 @@ from verl_lite.models.weights import persistent_buffers
 
 # Inside the actor's folder: the model's config, the tokenizer and any adapter's config.
 DESCRIPTION = "huggingface"
+# Beside it after supervised fine-tuning: the export, with any adapter merged, from which the next run starts.
+WHOLE_MODEL = "model"
 ADAPTER_CONFIG = "adapter_config.json"
 # Beside the shards, for a model that has any: the tensors that are stored but not trained.
 BUFFERS = "buffers.safetensors"

@@ -207,6 +207,8 @@ def expert_problem(config: Config, role: str, model: ModelFacts) -> str | None:
 def _context_problem(config: Config, model: ModelFacts) -> str | None:
     if model.context is None or config.max_sequence_length <= model.context:
         return None
+    if config.sft.enable:
+        return f"{config.length_keys}, but the context of {model.source.path} is {model.context} tokens."
     return (
         f"data.max_prompt_length + data.max_response_length = {config.data.max_prompt_length} + "
         f"{config.data.max_response_length} = {config.max_sequence_length}, but the context of {model.source.path} "

@@ -9,7 +9,7 @@ from verl_lite.config.schema import Config
 
 def likely_mistakes(config: Config) -> Iterator[str]:
     sampling = config.actor_rollout_ref.rollout.val_kwargs
-    if config.data.val_files and sampling.greedy and (sampling.n > 1 or sampling.do_sample):
+    if config.has_val_rows and sampling.greedy and (sampling.n > 1 or sampling.do_sample):
         keys = []
         if not sampling.do_sample:
             keys.append("do_sample=true")

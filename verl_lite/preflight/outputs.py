@@ -32,7 +32,7 @@ def check_folders(config: Config) -> None:
 
 def check_dump_folders(config: Config) -> None:
     trainer = config.trainer
-    validates = bool(config.data.val_files) and (trainer.val_only or trainer.val_before_train or trainer.test_freq > 0)
+    validates = config.has_val_rows and (trainer.val_only or trainer.val_before_train or trainer.test_freq > 0)
     used = dict(zip(DUMP_KEYS, (not trainer.val_only, validates), strict=True))
     folders = {}
     for key in DUMP_KEYS:
@@ -45,7 +45,7 @@ def check_dump_folders(config: Config) -> None:
             "and both would write <step>.jsonl there. Give each its own."
         )
     ledger = Ledger(Path(trainer.default_local_dir))
-    patterns = local_patterns(config.data)
+    patterns = [pattern for one in config.by_source().values() for pattern in local_patterns(one.data)]
     inputs = {path.resolve() for pattern in patterns for path in find_files(pattern)}
     for key, folder in folders.items():
         for path in reversed(dumps_in(folder).values()):
@@ -61,7 +61,7 @@ def check_best_metric(config: Config, sources: set[str]) -> None:
     """Only the reward function knows which values it returns, so that part of the name waits for a validation."""
     wanted = config.trainer.best_checkpoint_metric
     n = config.actor_rollout_ref.rollout.val_kwargs.n
-    if not wanted:
+    if not wanted or config.sft.enable:
         return
     endings = [f"mean@{n}"]
     if n > 1:

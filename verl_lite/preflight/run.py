@@ -1,6 +1,7 @@
 """The whole pre-flight, cheapest checks first."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from verl_lite.config.plan import describe_plan
@@ -8,6 +9,7 @@ from verl_lite.config.rules import check_rules
 from verl_lite.config.schema import Config
 from verl_lite.config.secrets import remember_secrets
 from verl_lite.config.violations import as_text
+from verl_lite.data.picture_sources import PicturesAreOff
 from verl_lite.devices.memory import GIB
 from verl_lite.preflight.agent import describe_agent
 from verl_lite.preflight.inputs import load_inputs
@@ -19,6 +21,7 @@ from verl_lite.preflight.models import describe_path
 from verl_lite.preflight.notices import describe_reference, likely_mistakes
 from verl_lite.preflight.outputs import check_best_metric, check_dump_folders, check_folders
 from verl_lite.preflight.plugins import settle_plugins
+from verl_lite.preflight.reward_model import settle_reward_model
 from verl_lite.preflight.settle import settle_hardware, settle_paths, settle_reward_functions
 from verl_lite.preflight.vllm import settle_engine
 from verl_lite.reward.function import Function
@@ -27,6 +30,7 @@ from verl_lite.run.manifest import saved_state
 from verl_lite.run.stored_settings import with_stored_settings
 
 log = logging.getLogger("verl_lite")
+Load = Callable[[Config, tuple[Function, ...]], Inputs]
 
 
 @dataclass(frozen=True)
@@ -53,18 +57,32 @@ class Preflight:
             "rollout": roles.rollout.name,
             "data": f"{len(inputs.train):,} training and {len(inputs.val):,} validation prompts",
             "encoding": ", ".join(sorted({*inputs.train.encodings, *inputs.val.encodings})),
-            **describe_agent(inputs.agent),
-            "scorer": inputs.scorer,
+            **self._describe_sources(),
+            "judge": inputs.judge and inputs.judge.model.source.path,
             "run folder": trainer.default_local_dir,
         }
+        if config.sft.enable:
+            facts |= {"algorithm": "supervised fine-tuning", "rollout": None}
         lines = ["verl_lite", *(f"  {name:<16}{fact}" for name, fact in facts.items() if fact)]
         if self.context.chosen:
             lines.append("Chosen from the GPU's memory; set a key to choose it yourself")
             lines += [f"  {key}={as_text(value)}" for key, value in self.context.chosen.items()]
         return "\n".join([*lines, describe_plan(config, len(inputs.train))])
 
+    def _describe_sources(self) -> dict[str, str]:
+        inputs = self.context.inputs
+        lines = []
+        for name, source in inputs.sources.items():
+            facts = describe_agent(source.agent) | {"scorer": source.scorer}
+            if not name:
+                return facts
+            weight = as_text(self.context.config.data.sources[name].weight)
+            lines.append(f"{name}: weight {weight}, {len(inputs.train.rows_of[name]):,} training prompts")
+            lines += [f"  {kind}: {fact}" for kind, fact in facts.items()]
+        return {"sources": f"\n{'':18}".join(lines)}
 
-def run_preflight(config: Config, reward_functions: tuple[Function, ...] = ()) -> Preflight:
+
+def run_preflight(config: Config, reward_functions: tuple[Function, ...] = (), load: Load = load_inputs) -> Preflight:
     """Raises a `RefusedError` that says what to change."""
     remember_secrets(config)
     engine_is_given = config.actor_rollout_ref.rollout.name != "auto"
@@ -72,18 +90,21 @@ def run_preflight(config: Config, reward_functions: tuple[Function, ...] = ()) -
     config = settle_paths(config)
     config = settle_hardware(config)
     config = settle_plugins(config)
+    config = settle_reward_model(config)
     config = with_stored_settings(config)
 
     check_rules(config)
     check_folders(config)
     check_shared_memory(config)
 
-    inputs = load_inputs(config, reward_functions)
-    if inputs.has_pictures:
+    try:
+        inputs = load(config, reward_functions)
+    except PicturesAreOff:  # Only the rows tell whether the run has pictures. The first one starts the loading again.
         config = config.with_values({"data.use_images": True})
+        inputs = load(config, reward_functions)
     config = settle_engine(config, inputs.actor, engine_is_given)
     check_dump_folders(config)
-    check_best_metric(config, inputs.val.data_sources)
+    check_best_metric(config, inputs.val.labels)
     for notice in likely_mistakes(config):
         log.warning(notice)
     return _fit_to_memory(config, inputs)

@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from verl_lite.config.schema import Config
 from verl_lite.controller import cluster
 from verl_lite.errors import ClusterError, ConfigError
 from verl_lite.reward.function import FROM_PYTHON, Function
+from verl_lite.run.export import model_in
 
 log = logging.getLogger("verl_lite")
 TESTED_VLLM = "0.32.0"
@@ -32,6 +34,11 @@ PATHS = (
     "trainer.rollout_data_dir",
     "trainer.validation_data_dir",
 )
+# The same keys within a source of a mix, and its generator.
+SOURCE_PATHS = (
+    *("train_files", "val_files", "generator.path", "map_function.path"),
+    *(key.removeprefix(f"{ROLLOUT}.") for key in PATHS if key.startswith(("reward.", MULTI_TURN))),
+)
 FOLDERS_OR_HUB_NAMES = (
     "actor_rollout_ref.model.path",
     "actor_rollout_ref.model.tokenizer_path",
@@ -45,8 +52,12 @@ FOLDERS_OR_HUB_NAMES = (
 def settle_paths(config: Config) -> Config:
     """Workers, and a later launch of config.yaml, may have another working directory."""
     values: dict[str, Any] = {}
-    for key in PATHS:
-        value = value_of(config, key)
+    paths = {key: value_of(config, key) for key in PATHS}
+    if config.data.sources:  # A mix reads neither, and knows them as unset by their defaults.
+        del paths["data.train_files"], paths["data.val_files"]
+    for name, source in config.data.sources.items():
+        paths |= {f"data.sources.{name}.{key}": attrgetter(key)(source) for key in SOURCE_PATHS}
+    for key, value in paths.items():
         if value:
             values[key] = list(map(_absolute, value)) if isinstance(value, list) else _absolute(value)
     named = {key: value_of(config, key) for key in FOLDERS_OR_HUB_NAMES}
@@ -56,7 +67,7 @@ def settle_paths(config: Config) -> Config:
     }
     for key, value in named.items():
         if value and (value.startswith(("~", ".")) or os.path.isdir(value)):
-            values[key] = _absolute(value)
+            values[key] = model_in(_absolute(value), key)
     return config.with_values(values)
 
 

@@ -10,6 +10,9 @@ from verl_lite.report.runs import Run
 
 REWARD, STEP_TIME = "critic/score/mean", "timing_s/step"
 TRAINING_CURVES = {
+    "train/loss": "Loss",
+    "val/loss": "Validation loss",
+    "train/grad_norm": "Gradient norm",
     "actor/kl_loss": "KL from the reference",
     "actor/reward_kl_penalty": "KL from the reference, in the reward",
     "actor/ppo_kl": "KL from the old policy",
@@ -47,6 +50,7 @@ def choose_metrics(runs: Sequence[Run], patterns: Sequence[str]) -> Chosen:
     others = [metric for metric in drawable if metric not in ROUTINE and metric not in TRAINING_CURVES]
     kinds = {
         "Validation": validation_metrics(runs),
+        "A source's reward": [metric for metric in others if fnmatchcase(metric, "sources/*/score/mean")],
         "Reward component": [metric for metric in others if metric.startswith("reward/")],
         "Diagnostic": [metric for metric in others if metric.startswith("actor/")],
     }

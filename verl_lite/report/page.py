@@ -15,6 +15,7 @@ from verl_lite.config.short_keys import short_keys
 from verl_lite.errors import RefusedError
 from verl_lite.report.charts import MOST_LINES_IN_DETAIL, PALETTE, color_of, draw_bars, draw_curve, format_number
 from verl_lite.report.experiments import Experiment, differences, group_seeds
+from verl_lite.report.filters import filters_for
 from verl_lite.report.metrics import REWARD, STEP_TIME, choose_metrics, validation_metrics
 from verl_lite.report.runs import Run, absolute, read_runs
 from verl_lite.run.ledger import Ledger
@@ -111,6 +112,7 @@ def _render(folder: Path, runs: list[Run], metrics: Sequence[str]) -> str:
         curves_left_out=chosen.left_out,
         cost_charts=[Chart(one.title, one.note, draw_bars(one.values, one.unit)) for one in costs if has_bars],
         cost_tables=[] if has_bars else costs,
+        filters=filters_for(runs),
         differences=differing,
         short_keys=short_keys(differing),
     )

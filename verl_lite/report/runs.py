@@ -98,7 +98,7 @@ def _samples(path: Path) -> tuple[dict[str, list[list[Row]]], dict[str, list[Row
         steps = samples.setdefault(split := str(row.get("split")), [])
         if not steps or steps[-1][0].get("step") != row.get("step"):
             steps[1:] = [[row]]
-        elif len(steps[-1]) < SAMPLES_SHOWN:
+        elif sum(one.get("source") == row.get("source") for one in steps[-1]) < SAMPLES_SHOWN:
             steps[-1].append(row)
         if isinstance(row.get("group"), list):
             groups.setdefault(split, [])[1:] = [row]

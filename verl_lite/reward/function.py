@@ -4,9 +4,10 @@ import inspect
 import pickle
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+from verl_lite.config.roles import PretrainedConfig
 from verl_lite.reward import scorers
 from verl_lite.reward.arguments import OFFERED, PLURAL, VERLS, Arguments, RewardRequest, Wants
 from verl_lite.reward.results import Outcome, read_batch_result, read_result
@@ -28,9 +29,10 @@ class FunctionSpec:
     path: str | None
     names: tuple[str, ...]
     kwargs: dict[str, Any]
-    batched: bool = False
+    manager: str = "naive"
     use_threads: bool = False
     given: tuple[Function, ...] | bytes = ()
+    judge: PretrainedConfig | None = None
 
     def describe(self, *names: str) -> str:
         if not self.path:
@@ -43,8 +45,9 @@ class FunctionSpec:
     def load(self) -> tuple[Handler, list[Wants]]:
         """The handler takes a function's index and its requests, and gives an outcome for each."""
         functions = self._functions()
+        judge_tokenizer = cache(partial(_tokenizer_of, self.judge)) if self.judge else None
         all_arguments = [
-            Arguments(function, name, self.batched, self.kwargs)
+            Arguments(function, name, self.manager, self.kwargs, judge_tokenizer)
             for function, name in zip(functions, self.names, strict=True)
         ]
         self._check_kwargs_are_used(all_arguments)
@@ -99,6 +102,12 @@ class FunctionSpec:
                 f"{', '.join(defined) or 'none'}. Check reward.custom_reward_function.name."
             )
         return [getattr(module, name) for name in self.names]
+
+
+def _tokenizer_of(judge: PretrainedConfig) -> Any:
+    from verl_lite.data.tokenizer import load_tokenizer  # Few functions want it, and transformers is slow to import.
+
+    return load_tokenizer(judge.path, judge.trust_remote_code)
 
 
 def _check_form(arguments: Arguments) -> None:

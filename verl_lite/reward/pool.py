@@ -9,11 +9,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import cloudpickle
 
-from verl_lite.config.schema import RewardConfig
+from verl_lite.config.rewards import RewardConfig
 from verl_lite.data.records import plain_name
 from verl_lite.errors import ConfigError, Failure, RewardError
 from verl_lite.reward import scorers
@@ -63,6 +64,7 @@ class RewardPool:
         self._spec = _function_spec(config, functions)
         self._skips = 0
         self._retries = 0
+        self._open_calls: set[Call] = set()
         self._wants: list[Wants] = []
         self._weights = [1.0] * len(self._spec.names)
         if self._spec.path and config.custom_reward_function.weights:
@@ -81,6 +83,10 @@ class RewardPool:
     def takes_ground_truth(self) -> bool:
         """Whether a function names that parameter. For the user's own, `check` finds out."""
         return self._spec.path is None or any(wants.takes_ground_truth for wants in self._wants)
+
+    @property
+    def calls_the_judge(self) -> bool:
+        return any(wants.calls_the_judge for wants in self._wants)
 
     def check(self, data_sources: set[str], columns: Collection[str] = ()) -> str:
         """Refuse a function or data source that cannot be scored. Returns a description of the scorer in use."""
@@ -112,6 +118,11 @@ class RewardPool:
         if isinstance(self._runner, InDriver):
             self._runner.work()
 
+    def note_progress(self) -> None:
+        """Every call gets its whole time limit again."""
+        for call in self._open_calls.copy():
+            call.has_progressed = True
+
     def close(self) -> None:
         """Kill the processes and fail every submit in flight. A later submit starts new processes."""
         self._runner.close()
@@ -123,7 +134,7 @@ class RewardPool:
             terms = [f"{weight:g} x {name}" for name, weight in zip(self._spec.names, self._weights, strict=True)]
             description = self._spec.describe(" + ".join(terms))
         if all(wants.form != "single" for wants in self._wants):
-            description += ", called once for each batch"
+            description += f", called once for each {'group' if self._spec.manager == 'group' else 'batch'}"
         return description
 
     def _check_columns(self, wants: Wants, columns: Collection[str]) -> None:
@@ -138,6 +149,9 @@ class RewardPool:
         filled = [name for name in wants.columns if name in columns and name not in wants.required_columns]
         if filled:
             logger.info(f"{subject} gets the rows' {', '.join(filled)} in place of None.")
+        for name in wants.of_the_run:
+            if name in columns:
+                logger.warning(f"{subject} gets the run's {name}, and not the rows'. Read theirs from extra_info.")
         for name in wants.defaults:
             if name in columns:
                 logger.warning(
@@ -153,24 +167,29 @@ class RewardPool:
         self._start(job)
 
     def _start(self, job: _Job) -> None:
-        """Each function gets a call for each request, or one call for all of them."""
+        """Each function gets a call for each request, for each group, or for all of them."""
         count = len(job.requests)
         calls = []
         for function_index, wants in enumerate(self._wants):
             spans = [range(count)]
             if wants.form == "single":
                 spans = [range(index, index + 1) for index in range(count)]
+            elif self._spec.manager == "group":
+                starts = [at for at in range(1, count) if job.requests[at].uid != job.requests[at - 1].uid]
+                spans = [range(start, stop) for start, stop in pairwise([0, *starts, count])]
             calls += [self._call(job, function_index, span, tries=0) for span in spans]
         self._runner.submit(calls)
 
     def _call(self, job: _Job, function_index: int, span: range, tries: int) -> Call:
         requests = [job.requests[index] for index in span]
         call = Call((function_index, requests))
+        self._open_calls.add(call)
         call.future.add_done_callback(lambda _: self._record(job, call, span, tries))
         return call
 
     def _record(self, job: _Job, call: Call, span: range, tries: int) -> None:
         """Takes in the answer to one call. The last answer completes the job."""
+        self._open_calls.discard(call)
         error = call.future.exception()
         function_index, requests = call.payload
         if job.has_failed:
@@ -265,9 +284,10 @@ def _function_spec(config: RewardConfig, functions: tuple[Function, ...]) -> Fun
         path=absolute_source(custom.path),
         names=custom.names,
         kwargs=custom.reward_kwargs,
-        batched=config.reward_manager.name == "batch",
+        manager=config.reward_manager.name,
         use_threads=config.use_threads and config.num_workers > 0,
         given=given,
+        judge=config.reward_model.source if config.reward_model.judges else None,
     )
 
 

@@ -4,6 +4,7 @@ import ast
 import os
 import re
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -41,11 +42,17 @@ def content_of(key: str) -> str:
 
 def content_checksums(config: Config) -> dict[str, str]:
     """What is no file here, such as a hub data set or an installed package, has no entry."""
-    files = {key: _data_files(value_of(config, key) or []) for key in DATA_KEYS}
-    for key in CODE_KEYS:
-        source = value_of(config, key)
-        if source:
-            files[key] = _code_files(f"pkg://{source}" if key == LIBRARY_KEY else source, key == TOOL_CONFIG_KEY)
+    files: dict[str, list[Path]] = defaultdict(list)
+    for own in config.by_source().values():
+        for key in DATA_KEYS:
+            files[key] += _data_files(value_of(own, key) or [])
+        for key in CODE_KEYS:
+            source = value_of(own, key)
+            if source:
+                files[key] += _code_files(f"pkg://{source}" if key == LIBRARY_KEY else source, key == TOOL_CONFIG_KEY)
+    for name, one in config.data.sources.items():
+        if one.generator.path:
+            files[f"data.sources.{name}.generator.path"] = _code_files(one.generator.path, names_classes=False)
     checksums = {}
     for key, paths in files.items():
         with suppress(OSError):  # The pre-flight reports a file that cannot be read.

@@ -4,9 +4,26 @@ from pathlib import Path
 
 from verl_lite.config.roles import PretrainedConfig
 from verl_lite.errors import CheckpointError
-from verl_lite.models.export import ADAPTER_CONFIG, DESCRIPTION, export_model
+from verl_lite.models.export import ADAPTER_CONFIG, DESCRIPTION, WHOLE_MODEL, export_model
 from verl_lite.models.loading import DTYPES, silence_transformers
-from verl_lite.run.manifest import Manifest, newest_whole
+from verl_lite.run.files import checkpoints_in
+from verl_lite.run.manifest import MANIFEST, Manifest, newest_whole
+
+
+def model_in(path: str, key: str) -> str:
+    """For a run folder or a checkpoint, the whole model that it holds. Any other path stays as it is."""
+    folder = Path(path)
+    is_a_checkpoint = (folder / MANIFEST).is_file() and (folder / "actor").is_dir()
+    if (folder / "config.json").exists() or not (is_a_checkpoint or checkpoints_in(folder)):
+        return path
+    checkpoint = folder if is_a_checkpoint else next(iter(checkpoints_in(folder).values()))
+    for name in (WHOLE_MODEL, DESCRIPTION):
+        if any((checkpoint / "actor" / name).glob("model*.safetensors")):
+            return str(checkpoint / "actor" / name)
+    raise CheckpointError(
+        f"{key}={path} holds a checkpoint, but no model that transformers loads. "
+        f"Run `verl-lite export {checkpoint} --out FOLDER`, and give that folder."
+    )
 
 
 def export_checkpoint(

@@ -5,6 +5,7 @@ from typing import Any
 
 from verl_lite.config.schema import Config
 from verl_lite.data.curriculum import Curriculum
+from verl_lite.data.mix import MixSampler
 from verl_lite.data.prompt_queue import PromptQueue
 from verl_lite.data.prompts import PromptSet
 from verl_lite.data.sampler import PromptSampler
@@ -32,6 +33,8 @@ class TrainState:
         sampler: PromptSampler
         if config.data.sampler.class_path and not config.trainer.val_only:
             sampler = Curriculum(config.data, prompts, config.data_seed)
+        elif config.data.sources:
+            sampler = MixSampler(config.data, prompts.rows_of, config.data_seed)
         else:
             sampler = PromptSampler(len(prompts), config.data.shuffle, config.data_seed)
         epochs = None if config.trainer.total_training_steps else config.trainer.total_epochs
@@ -47,7 +50,7 @@ class TrainState:
         self.best_value = saved["best_value"]
         self.earlier_best_steps = saved.get("earlier_best_steps", [])
         self.found_inputs = saved.get("found_inputs", [])
-        validates = bool(config.data.val_files) and config.trainer.test_freq > 0
+        validates = config.has_val_rows and (config.trainer.test_freq > 0 or config.sft.enable)
         self.validation_pending = validates and saved.get("validation_pending", False)
         if config.algorithm.kl_ctrl.type == "adaptive":
             self.kl_coef = saved["kl_coef"]

@@ -1,13 +1,16 @@
 """The chat template for conversations that an outside agent sends, with tools of their own."""
 
 import json
+import re
 from itertools import count
 
+from verl_lite.config.multi_turn import MULTI_TURN
 from verl_lite.data.messages import PICTURES, with_texts_changed
+from verl_lite.data.records import BadRow
 from verl_lite.data.rows import Row
 from verl_lite.tools.calls import Message, Schema
 from verl_lite.tools.reasoning import HEADERS
-from verl_lite.tools.template import BREAK, CALL_ID, ChatTemplate, in_turns, results_from_the_user
+from verl_lite.tools.template import BREAK, CALL_ID, QUESTION, ChatTemplate, added_text, in_turns, results_from_the_user
 from verl_lite.utils.redaction import for_the_model, values_for_the_model
 
 
@@ -41,6 +44,39 @@ class RequestTemplate(ChatTemplate):
     def after_reply(self, last_token: int, messages: list[Message], schemas: list[Schema]) -> list[int]:
         masked = [with_texts_changed(message, for_the_model) for message in messages]
         return self.between_turns(last_token, masked, schemas)
+
+    def written_turn(self, message: Message, schemas: list[Schema]) -> list[int]:
+        """The tokens that the model would sample to write this message, up to the one that ends its turn."""
+        calls = [{"type": "function", "function": one.get("function", one)} for one in message.get("tool_calls", ())]
+        turn = self._defused(values_for_the_model(message | {"tool_calls": calls} if calls else message), True)
+        if self._settings.tool_prompt == "template":
+            (turn,) = _with_template_fields([turn])
+        else:
+            turn = self._with_calls_as_text(turn)
+        before = self._render([QUESTION], schemas, goes_on=True)
+        whole = self._render([QUESTION, turn], schemas, goes_on=False)
+        text = added_text(before, whole)
+        if not all(one["function"]["name"] in text for one in calls):
+            raise BadRow(f"the chat template does not write tool calls. Set {MULTI_TURN}.tool_prompt=system, or none")
+        if not calls and not all(line.strip() in whole for line in re.split("</?think>|\n", turn["content"])):
+            # The template drops the reasoning from a history, but the model has to write it.
+            opened = before[before.rfind("<") :].strip()
+            text = turn["content"].removeprefix(opened).lstrip() + self._after_a_turn([], None, schemas)
+
+        tokens = self._encode(text)
+        ends = [place for place, token in enumerate(tokens) if token in self.end_tokens]
+        if ends:
+            return tokens[: ends[-1] + 1]
+        # GLM has no token that closes a turn. There, the model stops on the one that opens the next.
+        answer = {"role": "tool", "name": calls[0]["function"]["name"], "content": "a"} if calls else QUESTION
+        following = self.between_turns(-1, [answer], schemas)
+        return [*tokens, next((token for token in following if token in self.end_tokens), min(self.end_tokens))]
+
+    def shows(self, schemas: list[Schema]) -> bool:
+        """Whether tools reach the prompt as `tool_prompt` says."""
+        if self._settings.tool_prompt != "template":
+            return True
+        return self._render([QUESTION], schemas, True) != self._render([QUESTION], [], True)
 
     def as_shown(self, part: str, text: str) -> str:
         """A part of a turn, without the special tokens that its `text` lacks."""

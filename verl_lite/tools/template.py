@@ -149,13 +149,13 @@ class ChatTemplate(PromptEncoder):
     def opening(self) -> str:
         """The text with which the template starts the model's turn."""
         without, with_it = (self._render([QUESTION], [], goes_on) for goes_on in (False, True))
-        return _added(without, with_it)
+        return added_text(without, with_it)
 
     def written_call(self, name: str, arguments: dict[str, Any]) -> str:
         """A turn with this call, as the template would have the model write it."""
         schemas = list(self._schemas.values())
         whole = self._render([QUESTION, _turn("", [name], arguments)], schemas, False)
-        return _added(self._render([QUESTION], schemas, True), whole)
+        return added_text(self._render([QUESTION], schemas, True), whole)
 
     def prompt_with_tools(self) -> str:
         return self._render([QUESTION], list(self._schemas.values()), True)
@@ -228,7 +228,7 @@ class ChatTemplate(PromptEncoder):
         return [token for piece in pieces["input_ids"] for token in piece]
 
 
-def _added(before: str, after: str) -> str:
+def added_text(before: str, after: str) -> str:
     """It starts before a tag in which the two first differ, as <think> and </think> do."""
     return after.removeprefix(re.sub(r"<[^<>]*$", "", commonprefix([before, after])))  # noqa: RUF071
 

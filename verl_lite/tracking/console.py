@@ -16,6 +16,7 @@ from verl_lite.utils.streams import on_a_terminal, write_line
 
 SHOWN = {
     "reward": "critic/score/mean",
+    "loss": "train/loss",
     "length": "response_length/mean",
     "entropy": "actor/entropy",
     "kl": "actor/kl_loss",
@@ -108,7 +109,8 @@ class Console:
 
 
 def _core_metrics(metrics: Row) -> dict[str, float]:
-    core = {name: value for name, value in metrics.items() if name.startswith("val-core/") and value is not None}
+    is_core = ("val-core/", "val/loss")
+    core = {name: value for name, value in metrics.items() if name.startswith(is_core) and value is not None}
     return {one_line(name.removeprefix("val-core/")): value for name, value in core.items()}
 
 

@@ -45,6 +45,8 @@ class Deployment:
         check_workers_memory(self._context, self._trainers)
         self.models = Models(self._config, self._context.plan, self._trainers)
         check_loaded_models(self._context, self._trainers)
+        if self._context.inputs.judge:
+            self.models.judge.start_asleep(self._context.inputs.judge.context)
         if self._rollout_group:
             self._trainers.add_role("weight_sender", partial(WeightSender, self._config, self._context.plan))
 
@@ -106,7 +108,8 @@ class Deployment:
     def _list_workers(self) -> None:
         roles = list(model_roles(self._config, self._context.plan))
         trainers = self._trainers.describe_workers()
-        listing = [worker | {"roles": [*roles, "rollout"]} for worker in trainers]
+        colocated = roles if self._config.sft.enable else [*roles, "rollout"]
+        listing = [worker | {"roles": colocated} for worker in trainers]
         if self._rollout_group:
             rollouts = self._rollout_group.describe_workers()
             listing = [worker | {"group": "trainer", "roles": roles} for worker in trainers]

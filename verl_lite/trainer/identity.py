@@ -18,6 +18,7 @@ def _estimated_bytes(context: RunContext) -> int:
     actor = context.inputs.actor.trained_parameters
     critic = context.inputs.critic.parameters if context.inputs.critic else 0
     exports = "hf_model" in context.config.actor_rollout_ref.actor.checkpoint.save_contents
+    exports = exports or context.config.sft.enable
     return 4 * (3 * (actor + critic) + (actor if exports else 0))
 
 
@@ -35,7 +36,10 @@ def _identity(context: RunContext) -> dict[str, dict[str, str]]:
     identity = {
         "model": entry(inputs.actor.fingerprint, model.path),
         "trained weights": entry([shapes, model.lora_rank and float(model.lora_alpha)], trained),
-        "dataset": entry(inputs.train.fingerprint, f"{len(inputs.train)} prompts from {config.data.train_files}"),
+        "dataset": entry(
+            inputs.train.fingerprint,
+            f"{len(inputs.train)} prompts from {list(config.data.sources) or config.data.train_files}",
+        ),
     }
     if inputs.critic:
         identity["critic"] = entry(inputs.critic.fingerprint, config.critic.model.path)

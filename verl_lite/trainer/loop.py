@@ -1,9 +1,10 @@
 """The training loop: steps, with their saves and validations."""
 
 import logging
+from typing import Protocol
 
 from verl_lite.controller.watchdog.driver import DriverWatch
-from verl_lite.episodes.collector import Collector, OutOfPromptsError
+from verl_lite.episodes.collector import OutOfPromptsError
 from verl_lite.episodes.episode import Group
 from verl_lite.errors import ConfigError, Failure, RewardError, StoppedError
 from verl_lite.run.checkpoints import Checkpoints
@@ -15,9 +16,6 @@ from verl_lite.trainer.deployment import Deployment
 from verl_lite.trainer.health import HealthCheck
 from verl_lite.trainer.profiling import profiled
 from verl_lite.trainer.recorder import Recorder
-from verl_lite.trainer.step import train_step
-from verl_lite.trainer.updates import Updater
-from verl_lite.trainer.validation import validation_metrics
 
 log = logging.getLogger("verl_lite")
 
@@ -29,13 +27,21 @@ def is_finished(context: RunContext, state: TrainState) -> bool:
     return state.step >= context.total_steps or not has_prompts
 
 
+class Steps(Protocol):
+    """What the loop repeats: `RlSteps`, or supervised fine-tuning's. The groups are for samples and dumps."""
+
+    def train(self, state: TrainState) -> tuple[list[Group], StepMetrics]: ...
+
+    def validate(self, step: int) -> tuple[list[Group], dict[str, float]]: ...
+
+
 class TrainingLoop:
     def __init__(
         self,
         context: RunContext,
         state: TrainState,
         deployment: Deployment,
-        collector: Collector,
+        steps: Steps,
         checkpoints: Checkpoints,
         recorder: Recorder,
         stop: StopRequest,
@@ -46,12 +52,11 @@ class TrainingLoop:
         self._state = state
         self._deployment = deployment
         self._models = deployment.models
-        self._collector = collector
+        self._steps = steps
         self._checkpoints = checkpoints
         self._recorder = recorder
         self._stop = stop
         self._watch = watch
-        self._updater = Updater(context, self._models)
         self._health = HealthCheck()
 
     def run(self) -> None:
@@ -65,9 +70,7 @@ class TrainingLoop:
             self._watch.at_step(step)
             try:
                 with profiled(self._config, self._models.group, step):
-                    groups, metrics = train_step(
-                        self._context, self._state, self._models, self._collector, self._updater
-                    )
+                    groups, metrics = self._steps.train(self._state)
             except OutOfPromptsError:
                 self._end_at_the_step_before()
                 break
@@ -88,11 +91,12 @@ class TrainingLoop:
 
     def _after_step(self, groups: list[Group], metrics: StepMetrics) -> None:
         state = self._state
-        state.validation_pending = bool(self._context.inputs.val) and self._is_due(self._config.trainer.test_freq)
+        state.validation_pending = bool(self._context.inputs.val) and self._is_due(self._context.test_freq)
         if self._stop.signal_number or self._is_due_for_a_save():  # The save comes first, because the rest can fail.
             self._save(metrics)
-        self._recorder.episodes(state.step, groups, "train")
-        self._health.observe(metrics, self._is_finished())
+        if groups:
+            self._recorder.episodes(state.step, groups, "train")
+            self._health.observe(metrics, self._is_finished())
         if state.validation_pending and not self._stopping_signal():
             self._validate_step(metrics)
 
@@ -123,7 +127,7 @@ class TrainingLoop:
         causes = {
             "filtered (train/filtered_prompts)": config.algorithm.filter_groups.enable,
             "dropped as too stale (training/off_policy/dropped_prompts)": self._context.plan.rollout.drops_stale_groups,
-            "skipped (train/replaced_prompts)": config.reward.on_error == "skip" or self._context.inputs.agent,
+            "skipped (train/replaced_prompts)": config.reward.on_error == "skip" or self._context.inputs.has_agent,
         }
         cause = " or ".join(name for name, applies in causes.items() if applies) or "used in steps of another size"
         return (
@@ -146,15 +150,16 @@ class TrainingLoop:
 
     def _is_due_for_a_save(self) -> bool:
         trainer = self._config.trainer
-        return self._is_due(trainer.save_freq) or (trainer.save_last and self._is_finished())
+        return self._is_due(self._context.save_freq) or (trainer.save_last and self._is_finished())
 
     def _is_due(self, frequency: int) -> bool:
         return frequency > 0 and (self._state.step % frequency == 0 or self._is_finished())
 
     def _validate(self) -> dict[str, float]:
-        groups = self._collector.validate(self._state.step)
-        self._recorder.episodes(self._state.step, groups, "val")
-        return validation_metrics(groups, self._config)
+        groups, metrics = self._steps.validate(self._state.step)
+        if groups:
+            self._recorder.episodes(self._state.step, groups, "val")
+        return metrics
 
     def _validate_step(self, metrics: StepMetrics) -> StepMetrics:
         with metrics.timed("testing"):

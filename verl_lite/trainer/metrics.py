@@ -9,7 +9,7 @@ import numpy as np
 
 from verl_lite.batch import Batch
 from verl_lite.config.schema import Config
-from verl_lite.episodes.episode import Episode
+from verl_lite.episodes.episode import Episode, Group, episodes_of
 from verl_lite.episodes.interaction import Interaction
 from verl_lite.episodes.router import Usage
 from verl_lite.rollout.interface import KEPT_COUNT, VERSIONS
@@ -57,8 +57,30 @@ def episode_metrics(episodes: list[Episode], config: Config) -> dict[str, float]
         metrics["response_length/clip_ratio"] = fmean(one.finish_reason == "length" for one in episodes)
         metrics["episodes/max_turns_ratio"] = fmean(one.finish_reason == "max_turns" for one in episodes)
         metrics |= _turn_metrics(records) | _tool_metrics(records)
-    if config.actor_rollout_ref.rollout.multi_turn.agent.is_on:
+    if any(record.outcome for record in records):
         metrics |= spreads_of({"episodes/sequences": np.array([len(episode.sequences) for episode in episodes])})
+    if config.data.sources:
+        metrics["response_length/clip_ratio"] = fmean(one.finish_reason == "length" for one in episodes)
+    return metrics
+
+
+def source_metrics(groups: list[Group], config: Config) -> dict[str, float]:
+    """For each source of a mix. One that has no prompt in this step has only its count."""
+    metrics: dict[str, float] = {}
+    for name in config.data.sources:
+        own_groups = [group for group in groups if group.episodes and group.episodes[0].prompt.source == name]
+        episodes = episodes_of(own_groups)
+        own: dict[str, float] = {"prompts": len(own_groups)}
+        if episodes:
+            components = numeric_extras([episode.score.extras for episode in episodes])
+            own |= {f"reward/{key}": float(np.nanmean(values)) for key, values in components.items()}
+            own |= spreads_of({"score": np.array([episode.score.value for episode in episodes])})
+            own["response_length/mean"] = fmean(episode.sampled_tokens for episode in episodes)
+            own["response_length/clip_ratio"] = fmean(episode.finish_reason == "length" for episode in episodes)
+        records = [episode.interaction for episode in episodes if episode.interaction]
+        if records:
+            own |= {"num_turns/mean": fmean(record.num_turns for record in records)} | _tool_metrics(records)
+        metrics |= {f"sources/{name}/{key}": value for key, value in own.items()}
     return metrics
 
 

@@ -14,10 +14,17 @@ from verl_lite.config.secrets import has_literal_secret
 from verl_lite.controller import cluster
 from verl_lite.controller.watchdog.driver import DriverWatch
 from verl_lite.episodes.collector import Collector
-from verl_lite.errors import ClusterError, Failure, RunFailedError, StoppedError, VerlLiteError, WorkerError
-from verl_lite.preflight import run_preflight
+from verl_lite.errors import (
+    ClusterError,
+    ConfigError,
+    Failure,
+    RunFailedError,
+    StoppedError,
+    VerlLiteError,
+    WorkerError,
+)
+from verl_lite.preflight.run import Preflight, run_preflight
 from verl_lite.reward.function import Function
-from verl_lite.reward.pool import RewardPool
 from verl_lite.run import names
 from verl_lite.run.checkpoints import Checkpoints
 from verl_lite.run.files import checkpoints_in
@@ -29,9 +36,10 @@ from verl_lite.run.stopping import StopRequest
 from verl_lite.trainer.deployment import Deployment
 from verl_lite.trainer.health import add_memory_advice
 from verl_lite.trainer.identity import checkpoint_contents
-from verl_lite.trainer.loop import TrainingLoop, is_finished
+from verl_lite.trainer.loop import Steps, TrainingLoop, is_finished
 from verl_lite.trainer.recorder import Recorder
 from verl_lite.trainer.restarts import Restarts
+from verl_lite.trainer.step import RlSteps
 from verl_lite.utils.frozen_heap import frozen_heap
 
 log = logging.getLogger("verl_lite")
@@ -44,7 +52,7 @@ class RayPPOTrainer:
     """
 
     def __init__(self, config: Config, reward_fn: Function | Sequence[Function] = ()) -> None:
-        self._preflight = run_preflight(config, (reward_fn,) if callable(reward_fn) else tuple(reward_fn))
+        self._preflight = self.check(config, (reward_fn,) if callable(reward_fn) else tuple(reward_fn))
         self._context = self._preflight.context
         self.config = self._context.config
         self._config_yaml = config_to_yaml(self.config)
@@ -52,6 +60,12 @@ class RayPPOTrainer:
         self._checkpoints = Checkpoints(self.config, checkpoint_contents(self._context), self._folder)
         self._stop = StopRequest()
         self._watch = DriverWatch(self.config.watchdog)
+
+    @staticmethod
+    def check(config: Config, reward_functions: tuple[Function, ...] = ()) -> Preflight:
+        if config.sft.enable:
+            raise ConfigError("This config has sft.enable=true. Train it with python -m verl_lite.main_sft.")
+        return run_preflight(config, reward_functions)
 
     def fit(self) -> dict[str, float]:
         """Train to the end, and return the last step's metrics. Raises a `VerlLiteError` that names the cause."""
@@ -142,18 +156,15 @@ class RayPPOTrainer:
 
         self._folder.clear_failure()
         recorder.loggers()
-        deployment, collector = self._start_workers(checkpoint, state, cleanup)
+        deployment = self._start_workers(checkpoint, cleanup)
+        steps = self._start_steps(deployment, state, cleanup)
         # The folder changes only now, so that a launch that cannot start leaves the earlier run in place.
         self._take_over_folder(checkpoint, manifest, state, recorder)
         return TrainingLoop(
-            self._context, state, deployment, collector, self._checkpoints, recorder, self._stop, self._watch
+            self._context, state, deployment, steps, self._checkpoints, recorder, self._stop, self._watch
         )
 
-    def _start_workers(
-        self, checkpoint: Path | None, state: TrainState, cleanup: ExitStack
-    ) -> tuple[Deployment, Collector]:
-        pool = RewardPool(self.config.reward, self.config.env_vars, self._context.inputs.reward_functions)
-        cleanup.callback(pool.close)
+    def _start_workers(self, checkpoint: Path | None, cleanup: ExitStack) -> Deployment:
         deployment = Deployment(self._context, self._folder, self._restarts, cleanup)
         if not (self._folder.path / names.CONFIG).exists():  # An earlier run's stays with its other files for now.
             self._write_config()
@@ -161,10 +172,13 @@ class RayPPOTrainer:
         if checkpoint:
             self._checkpoints.load(deployment.models, checkpoint)
             log.info(f"Resumed from {checkpoint}.")
+        return deployment
+
+    def _start_steps(self, deployment: Deployment, state: TrainState, cleanup: ExitStack) -> Steps:
         rollout = deployment.start_rollout(state.step, self._watch)
-        collector = Collector(self._context, state.prompts, deployment.models, rollout, pool)
+        collector = Collector(self._context, state.prompts, deployment.models, rollout)
         cleanup.callback(collector.close)
-        return deployment, collector
+        return RlSteps(self._context, deployment.models, collector)
 
     def _take_over_folder(
         self, checkpoint: Path | None, manifest: Manifest | None, state: TrainState, recorder: Recorder

@@ -1,5 +1,6 @@
 """Sends a step's metrics and responses to every place that keeps or shows them."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -76,12 +77,15 @@ class Recorder:
             self._loggers.close("stopped" if stopped else "failed" if error else "finished")
 
     def _keep_samples(self, step: int, groups: list[list[Episode]], split: str) -> list[Episode]:
-        """Writes the first episode of a few groups to samples.jsonl, and returns those episodes."""
+        """Writes the first episode of a few groups of each source to samples.jsonl, and returns those episodes."""
         keeps_a_group = self._is_due_for_a_group(step, split)
         if keeps_a_group and split == "train":  # Validation shows the same prompts each time, so its order stays.
             groups = sorted(groups, key=lambda episodes: not _scores_differ(episodes))
-        groups = groups[: SAMPLES_KEPT[split]]
-        samples = [self._sample(first) | _thumbnails(first.prompt.messages) | _response(first) for first, *_ in groups]
+        groups = _first_of_each_source(groups, SAMPLES_KEPT[split])
+        samples = []
+        for first, *_ in groups:
+            facts = {"source": first.prompt.source or first.prompt.data_source, "finish_reason": first.finish_reason}
+            samples.append(self._sample(first) | facts | _thumbnails(first.prompt.messages) | _response(first))
         if keeps_a_group and groups:
             place = next((place for place, episodes in enumerate(groups) if _scores_differ(episodes)), 0)
             if len(groups[place]) > 1:
@@ -105,8 +109,8 @@ class Recorder:
 
     def _dump_lines(self, step: int, groups: list[Group]) -> Iterator[dict[str, Any]]:
         """A line for each sequence."""
-        for number, group in enumerate(groups):
-            uid = f"{step}-{number}"
+        for group in groups:
+            uid = group.uid
             for sample_index, episode in enumerate(group.episodes):
                 for sequence in episode.sequences:
                     line = {
@@ -123,9 +127,23 @@ class Recorder:
                         "response_mask": sequence.loss_mask.astype(int).tolist(),
                         "messages": plain(without_pictures(sequence.messages or episode.messages)),
                         "finish_reason": episode.finish_reason,
+                        "source": episode.prompt.source or episode.prompt.data_source,
+                        "row": episode.prompt.origin,
+                        "gts": plain(episode.prompt.ground_truth),
                     }
                     extras = {name: value for name, value in episode.score.extras.items() if name not in line}
                     yield line | details | extras
+
+
+def _first_of_each_source(groups: list[list[Episode]], count: int) -> list[list[Episode]]:
+    kept = Counter[str]()
+    chosen = []
+    for episodes in groups:
+        source = episodes[0].prompt.source
+        kept[source] += 1
+        if kept[source] <= count:
+            chosen.append(episodes)
+    return chosen
 
 
 def _response(episode: Episode) -> dict[str, Any]:

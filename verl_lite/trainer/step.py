@@ -8,10 +8,26 @@ from verl_lite.run.context import RunContext
 from verl_lite.run.state import TrainState
 from verl_lite.tracking.step_metrics import StepMetrics
 from verl_lite.trainer.advantages import add_advantages
-from verl_lite.trainer.metrics import episode_metrics, pace_metrics, staleness_metrics
+from verl_lite.trainer.metrics import episode_metrics, pace_metrics, source_metrics, staleness_metrics
 from verl_lite.trainer.passes import run_passes
 from verl_lite.trainer.updates import Updater
+from verl_lite.trainer.validation import validation_metrics
 from verl_lite.workers.group import Models
+
+
+class RlSteps:
+    def __init__(self, context: RunContext, models: Models, collector: Collector) -> None:
+        self._context = context
+        self._models = models
+        self._collector = collector
+        self._updater = Updater(context, models)
+
+    def train(self, state: TrainState) -> tuple[list[Group], StepMetrics]:
+        return train_step(self._context, state, self._models, self._collector, self._updater)
+
+    def validate(self, step: int) -> tuple[list[Group], dict[str, float]]:
+        groups = self._collector.validate(step)
+        return groups, validation_metrics(groups, self._context.config)
 
 
 def train_step(
@@ -42,7 +58,7 @@ def train_step(
             updater.update_critic(batch, step, metrics)
         if trains_actor:
             updater.update_actor(batch, step, metrics)
-        metrics.update(episode_metrics(episodes, config))
+        metrics.update(episode_metrics(episodes, config) | source_metrics(groups, config))
 
     state.step = step
     metrics["training/global_step"] = step

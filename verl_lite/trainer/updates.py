@@ -54,7 +54,7 @@ class Updater:
                 weights = token_weights(mini, settings.loss_agg_mode, self._config.data.max_response_length)
                 inputs = mini.with_columns(loss_weight=weights).select(*CRITIC_COLUMNS)
                 result = metrics.measure("update_critic", self._models.critic.update, inputs, lr)
-                self._check_gradient("critic", result, metrics)
+                self.check_gradient("critic", result, metrics)
                 found.append(update_metrics(result, mini))
         metrics.average("critic", found, lr=lr)
 
@@ -74,7 +74,7 @@ class Updater:
                     result = self._update_and_measure_policy(trained, skipped, lr, metrics)
                 else:
                     result = metrics.measure("update_actor", self._models.actor.update, self._inputs(trained), lr)
-                self._check_gradient("actor", result, metrics)
+                self.check_gradient("actor", result, metrics)
 
                 skipped_share = 1 - len(np.unique(trained["episode"])) / len(np.unique(mini["episode"]))
                 found.append(update_metrics(result, trained) | {"skipped_responses": skipped_share})
@@ -168,7 +168,7 @@ class Updater:
             return float(outputs["policy_statistics"]["entropy"].sum())
         return -float(rows[LOG_PROBS].row_sums().sum())
 
-    def _check_gradient(self, role: str, result: Batch, metrics: StepMetrics) -> None:
+    def check_gradient(self, role: str, result: Batch, metrics: StepMetrics) -> None:
         was_skipped = not math.isfinite(result.meta["grad_norm"])
         metrics.add(f"{role}/skipped_updates", was_skipped)
         if not was_skipped:

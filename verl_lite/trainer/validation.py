@@ -16,7 +16,7 @@ AnswersBySource = dict[str, dict[str, list[Answer]]]
 def answers_in(groups: list[Group]) -> AnswersBySource:
     found: AnswersBySource = {}
     for episode in episodes_of(groups):
-        by_prompt = found.setdefault(episode.prompt.data_source, {})
+        by_prompt = found.setdefault(episode.prompt.label, {})
         by_prompt.setdefault(episode.prompt.origin, []).append(_as_answer(episode))
     return found
 
@@ -42,7 +42,7 @@ def validation_metrics(groups: list[Group], config: Config) -> dict[str, float]:
     groups_by_source = defaultdict[str, list[Group]](list)
     for group in groups:
         if group.episodes:
-            groups_by_source[group.episodes[0].prompt.data_source].append(group)
+            groups_by_source[group.episodes[0].prompt.label].append(group)
 
     for source, answers in answers_in(groups).items():
         series = _series_of(episodes_of(groups_by_source[source]))

@@ -16,7 +16,7 @@ from verl_lite.devices.collectives import mean_over_ranks
 from verl_lite.engine.experts import load_metrics
 from verl_lite.engine.heads import PolicyHead
 from verl_lite.models.census import Census, take_census
-from verl_lite.models.export import BUFFERS, DESCRIPTION, copy_processor, export_model
+from verl_lite.models.export import BUFFERS, DESCRIPTION, WHOLE_MODEL, copy_processor, export_model
 from verl_lite.models.flops import FlopCounter, peak_flops
 from verl_lite.models.multimodal import is_multimodal
 from verl_lite.models.weights import persistent_buffers
@@ -121,6 +121,8 @@ class Actor(TrainedRole):
             self.engine.adapter.active_peft_config.save_pretrained(str(description))
         if "hf_model" in self._settings.checkpoint.save_contents:
             export_model(folder, description, self.config.actor_rollout_ref.model, merge_adapter=False)
+        if self.config.sft.enable:
+            export_model(folder, folder / WHOLE_MODEL, self.config.actor_rollout_ref.model)
         return {path: checksum_of(path) for path in description.iterdir() if path.is_file()}
 
 

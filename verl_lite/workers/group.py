@@ -11,6 +11,7 @@ from verl_lite.registry import policy_losses
 from verl_lite.workers.actor import Actor
 from verl_lite.workers.critic import Critic
 from verl_lite.workers.frozen import Reference, RewardModel, Teachers
+from verl_lite.workers.judge import JudgeRollout, JudgeWeights
 from verl_lite.workers.process import prepare_process
 from verl_lite.workers.role import ModelRole, TrainedRole
 
@@ -57,7 +58,7 @@ def model_roles(config: Config, plan: Plan) -> dict[str, Callable[[], ModelRole]
         "ref": partial(Reference, config, plan),
         "teacher": partial(Teachers, config, plan),
         "critic": partial(Critic, config, plan),
-        "reward_model": partial(RewardModel, config, plan),
+        "reward_model": partial(JudgeWeights if config.reward.reward_model.judges else RewardModel, config, plan),
     }
     return {name: factory for name, factory in roles.items() if name in plan.passes}
 
@@ -70,6 +71,8 @@ class Models:
         self._has_critic = config.uses_critic
         for name, factory in model_roles(config, plan).items():
             group.add_role(name, factory, plan.passes[name].sequence_parallel)
+        if config.reward.reward_model.judges:
+            group.add_role("judge", partial(JudgeRollout, config, plan))
 
     @property
     def actor(self) -> Actor:
@@ -90,6 +93,10 @@ class Models:
     @property
     def reward_model(self) -> RewardModel:
         return self.group.role("reward_model", RewardModel)
+
+    @property
+    def judge(self) -> JudgeRollout:
+        return self.group.role("judge", JudgeRollout)
 
     @property
     def trained(self) -> dict[str, TrainedRole]:

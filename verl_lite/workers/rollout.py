@@ -14,9 +14,10 @@ import torch.distributed as dist
 from verl_lite.batch import Batch, Context, Ragged
 from verl_lite.batch.batch import media_column
 from verl_lite.config.plan import Plan
+from verl_lite.config.roles import ModelConfig, RolloutConfig
 from verl_lite.config.schema import Config
 from verl_lite.controller import Dispatch, register
-from verl_lite.data.processor import processor_of
+from verl_lite.data.processor import Processor, processor_of
 from verl_lite.data.tokenizer import load_tokenizer
 from verl_lite.devices import memory
 from verl_lite.devices.meshes import meshes
@@ -48,12 +49,8 @@ class Rollout(Role):
 
     def __init__(self, config: Config, plan: Plan, source: WeightSource) -> None:
         super().__init__(config, plan)
-        self._model = config.actor_rollout_ref.model
-        self._settings = config.actor_rollout_ref.rollout
-        if plan.rollout.is_separate:
-            self._settings = self._settings.standalone()
+        self._model, self._settings, self._processor = self._what_it_runs()
         self._source = source
-        self._processor = processor_of(config)
         self._stop_tokens: set[int] = set()
         self._tokenizer = load_tokenizer(self._model.tokenizer_path or self._model.path, self._model.trust_remote_code)
         self._known_tokens = max(self._tokenizer.get_vocab().values()) + 1  # The model's vocabulary may be larger.
@@ -62,6 +59,11 @@ class Rollout(Role):
         size = self._settings.tensor_model_parallel_size
         if size > 1 and plan.rollout.answers_early:
             self._engine_ranks = meshes.neighbours(size, "gloo")
+
+    def _what_it_runs(self) -> tuple[ModelConfig, RolloutConfig, Processor | None]:
+        roles = self.config.actor_rollout_ref
+        settings = roles.rollout.standalone() if self.plan.rollout.is_separate else roles.rollout
+        return roles.model, settings, processor_of(self.config)
 
     @register(slow=True)
     def start(self, packs: bool, version: int) -> None:

@@ -37,8 +37,10 @@ USUAL_ROWS = 256
 
 def choose_for_memory(config: Config, inputs: Inputs, present: int, earlier: Choices) -> Choices:
     """The rollout goes first, because what its CUDA graphs keep is not there for training."""
-    chosen = _choose_share(config, inputs, present)
-    chosen |= _choose_rows(config.with_values(chosen), inputs, present)
+    chosen: Choices = {}
+    if not config.sft.enable:
+        chosen |= _choose_share(config, inputs, present)
+        chosen |= _choose_rows(config.with_values(chosen), inputs, present)
     config = config.with_values(chosen)
     roles = list(roles_of(config, inputs))
     if inputs.teachers:  # The reference and the teachers share their keys, so the largest of them chooses last.

@@ -52,8 +52,9 @@ def roles_of(config: Config, inputs: Inputs) -> list[Role]:
     if inputs.critic:
         recompute = "critic.model.enable_gradient_checkpointing"
         roles.append(Role("critic", inputs.critic, ("critic", "values"), "critic.fsdp", recompute))
-    if inputs.reward_model:
-        roles.append(Role("reward_model", inputs.reward_model.model, ("reward_model",), f"{REWARD_MODEL}.fsdp"))
+    rewarding = inputs.reward_model or inputs.judge
+    if rewarding:
+        roles.append(Role("reward_model", rewarding.model, ("reward_model",), f"{REWARD_MODEL}.fsdp"))
     return roles
 
 
@@ -74,7 +75,7 @@ class Estimate:
     @cached_property
     def phases(self) -> dict[str, float]:
         """By the name of a pass, `GENERATION` or `SYNC`."""
-        needs = {SYNC: self._sync(), GENERATION: self._generation()}
+        needs = {} if self.config.sft.enable else {SYNC: self._sync(), GENERATION: self._generation()}
         for role in self.roles:
             for name, needed in self.passes_of(role).items():
                 needs[name] = max(needed, needs.get(name, 0))
@@ -91,6 +92,8 @@ class Estimate:
             work = self._pass(role, name)
             if self.config.trainer.val_only and role.name != "reward_model":  # Validation only generates and scores.
                 needs[name] = beside
+            elif role.name == "reward_model" and self.config.reward.reward_model.judges:
+                needs[name] = beside + self._judge_engine(role.model)
             elif role.recompute and name == role.passes[0]:
                 needs[name] = beside + work.update_bytes(value_of(self.config, role.recompute))
             else:
@@ -160,6 +163,14 @@ class Estimate:
             return max(self.share, self.smallest_engine)
         return self.smallest_engine
 
+    def _judge_engine(self, model: ModelFacts) -> float:
+        settings = self.config.reward.reward_model.rollout
+        cache = (
+            FEWEST_SEQUENCES * settings.context * rollout_memory.token_bytes(settings.engine, model.config, self._width)
+        )
+        working = rollout_memory.working_bytes(settings.engine, model.config) if self._on_cuda else 0
+        return model.parameters * self._width + cache + working
+
     def _generation(self) -> float:
         return self._engine() + (self._bucket() if self._is_separate else self.training_state())
 
@@ -173,7 +184,7 @@ class Estimate:
 
     def _kept_by_the_rollout(self) -> float:
         """While training runs on the same device."""
-        if self._is_separate:
+        if self._is_separate or self.config.sft.enable:
             return 0
         if not self.rollout.free_cache_engine:
             return max(self.share, self.smallest_engine) if self._on_cuda else self.rollout_weights

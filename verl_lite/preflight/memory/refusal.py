@@ -64,7 +64,8 @@ def check_memory(config: Config, inputs: Inputs, hardware: Hardware) -> None:
     fixes = "\n     or  ".join(map(as_overrides, _fixes(config, inputs, hardware)))
     advice = f"\n    use  {fixes}" if fixes else "\nUse more GPUs, or a smaller model."
     estimate = _estimate(config, inputs, hardware)
-    if config.actor_rollout_ref.rollout.name == "hf" and estimate.rollout_weights > hardware.device / 2:
+    generates = not config.sft.enable
+    if generates and config.actor_rollout_ref.rollout.name == "hf" and estimate.rollout_weights > hardware.device / 2:
         advice += (
             "\nThe built-in rollout holds a whole model on each GPU. vLLM can spread it over several: "
             f'pip install ".[vllm]", and set {ROLLOUT}.name=vllm and {ROLLOUT}.tensor_model_parallel_size.'
@@ -102,7 +103,7 @@ def _problem(config: Config, inputs: Inputs, hardware: Hardware, usable: float) 
             f"By estimate, {PHASES[phase]} needs {_gib(estimate.peak)} of a GPU that has {_gib(hardware.device)}. "
             f"Weights and optimizer state keep {_gib(estimate.training_state())} of it between phases."
         )
-    if estimate.smallest_engine > estimate.share and not estimate.rollout.kv_cache_gb:
+    if estimate.smallest_engine > estimate.share and not (estimate.rollout.kv_cache_gb or config.sft.enable):
         return (
             f"The rollout has no room for a KV cache. With its weights it needs {_gib(estimate.smallest_engine)}, and "
             f"its share of a GPU is {_gib(estimate.share)} (gpu_memory_utilization="

@@ -53,7 +53,7 @@ class _Product:
             return outputs
         self._inputs = inputs
         # A model may view a layer's output in any shape.
-        self._unclaimed = dict(enumerate(torch.split_with_sizes_copy(outputs, self._widths, -1)))
+        self._unclaimed = dict(enumerate(part.contiguous() for part in outputs.split(self._widths, -1)))
         return self._unclaimed.pop(place)
 
 
