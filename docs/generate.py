@@ -58,7 +58,7 @@ A key that *follows* another takes that key's value unless you set it.
 VERL_PAGE = """\
 # Coming from verl
 
-Change `verl.trainer.main_ppo` to `verl_lite.main_ppo`. Key names from verl 0.1 to 0.9.1 are accepted in overrides
+Change `verl.trainer.main_ppo` to `verl_lite.main_ppo`; [supervised fine-tuning](sft.md#keys) has a page of its own. Key names from verl 0.1 to 0.9.1 are accepted in overrides
 (with or without `+`), in config files and inside `${...}`. Each key is one of:
 
 | Kind | What happens |

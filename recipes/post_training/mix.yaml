@@ -11,7 +11,7 @@ data:
       reward:
         custom_reward_function: {path: "${configs_dir:}/tasks/addition/reward.py"}
     products:  # A tool.
-      generator: {path: "${oc.env:TASKS}", name: products, train_rows: 256, val_rows: 32}
+      generator: {path: &tasks "${configs_dir:}/../recipes/post_training/tasks.py", name: products, train_rows: 256, val_rows: 32}
       reward:
         custom_reward_function: {path: "${configs_dir:}/tasks/calculator/reward.py"}
       multi_turn:
@@ -19,9 +19,9 @@ data:
         tool_prompt: none
         max_turn_length: 40
     doors:  # An environment.
-      generator: {path: "${oc.env:TASKS}", name: doors, train_rows: 256, val_rows: 32}
+      generator: {path: *tasks, name: doors, train_rows: 256, val_rows: 32}
       multi_turn:
-        environment: {path: "${oc.env:TASKS}", name: Doors}
+        environment: {path: *tasks, name: Doors}
         max_turn_length: 8
 actor_rollout_ref:
   model:

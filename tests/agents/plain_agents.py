@@ -54,6 +54,15 @@ def forgetful(base_url, api_key, messages, ground_truth, number=None, die_once=N
     }
 
 
+def reasoner(base_url, api_key, messages):
+    """Four turns, with long observations. Only its last reply keeps its text."""
+    for _ in range(4):
+        reply = ask(base_url, api_key, messages)
+        messages = [one | {"content": ""} if one["role"] == "assistant" else one for one in messages]
+        messages += [reply, {"role": "user", "content": "a b c d " * 5 + reply["content"]}]
+    return len(reply["content"])
+
+
 def needs_a_column(api_key, difficulty):
     return 0
 

@@ -34,13 +34,13 @@ def by_episode(lines):
     return episodes
 
 
-def assert_the_stock_gradient(run, model):
+def assert_the_stock_gradient(run, model, within=1e-4):
     """Each episode counts once in its group's baseline, whatever its number of sequences."""
     lines = run.responses()
     episodes = by_episode(lines)
     advantages = dict(zip(episodes, plain.grpo_advantages([first for first, *_ in episodes.values()]), strict=True))
     expected = plain.policy_gradient(model, lines, [advantages[line["episode"]] for line in lines])
-    assert relative_gap(run.first_gradient(), expected) < 1e-4
+    assert relative_gap(run.first_gradient(), expected) < within
     assert run.metrics[-1]["training/rollout_log_probs_diff_max"] < 1e-4
 
 
@@ -76,6 +76,21 @@ def test_an_agent_that_drops_its_history_on_two_workers(train, chat, on_warm_wor
         assert main(["eval", str(run.folder), "--out", str(tmp_path)]) == 0
     evaluated = (tmp_path / "summary.json").read_text()
     assert f"{run.metrics[-1]['val-core/secret/reward/mean@1']:.3}"[:4] in evaluated
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_an_agents_tree_is_prefilled_once_and_has_the_stock_gradient(workers, train, chat):
+    agent = [f"{MULTI_TURN}.agent={{path: {PLAIN}, name: reasoner}}", NO_FUNCTION, *ONE_PROCESS]
+    sizes = ["data.train_batch_size=2", "data.max_response_length=120", f"{ACTOR}.ppo_max_token_len_per_gpu=300"]
+    run = train(*chat, *agent, *sizes, *ONE_STEP, workers=workers)
+    assert_the_stock_gradient(run, model_of(chat), within=1e-5)
+    distinct_in_episodes = 0
+    for lines in by_episode(run.responses()).values():
+        sequences = [tuple(line["prompt_ids"] + line["response_ids"]) for line in lines]
+        distinct_in_episodes += len({tokens[:end] for tokens in sequences for end in range(1, len(tokens))})
+    (metrics,) = run.metrics
+    assert metrics["episodes/sequences/max"] > 1
+    assert metrics["perf/prefill_tokens"] + metrics["perf/generated_tokens"] <= distinct_in_episodes + 8 * 3
 
 
 def test_a_slow_engine_does_not_hold_up_the_others_next_turns(train, chat, tmp_path, monkeypatch):

@@ -4,13 +4,18 @@ import json
 
 import pytest
 
-from tests.agents.chat import chat_overrides, verl_tool
+from tests.agents.chat import chat_overrides, save_chat_model, verl_tool
 from tests.models.families import save_family
 from tests.pictures.families import picture_overrides, save_picture_rows, save_vision_model
-from tests.runs import ACTOR, MODEL, ROLLOUT, ahead, relative_gap
+from tests.reward.test_groups_and_judges import with_judge
+from tests.runs import ACTOR, MODEL, ROLLOUT, Run, ahead, relative_gap
+from tests.simulated.conftest import PLUGIN
 from tests.tiny import save_model
+from tests.trainer.test_sft import CONVERSATIONS, save
 from verl_lite import ClusterError
 from verl_lite.controller import register
+from verl_lite.sft.keys import load_sft_config
+from verl_lite.sft.trainer import SftTrainer
 
 pytestmark = pytest.mark.simulated
 # In fp32, the samples can be the same as on a CPU. The second step's show that the first update was right too.
@@ -67,6 +72,27 @@ def assert_as_on_cpu(simulated, on_cpu, roles=("actor",)):
     for role in roles:
         assert relative_gap(simulated.first_gradient(role), on_cpu.first_gradient(role)) < 1e-4
         assert relative_gap(simulated.saved(2, role), on_cpu.saved(2, role)) < 1e-3
+
+
+def test_a_judge(train_on, tmp_path):
+    settings = [*EXACT, *SMALL, *UNCOMPILED, *with_judge(save_chat_model(tmp_path, initializer_range=0.5))]
+    settings += ["data.train_batch_size=2", "reward.reward_model.fsdp.param_offload=true"]
+    assert_as_on_cpu(train_on("cuda", *settings), train_on("cpu", *settings))
+
+
+def test_supervised_fine_tuning(train_on, tmp_path):
+    rows = save(tmp_path / "chats.jsonl", [{"messages": messages} for messages in CONVERSATIONS])
+    settings = [
+        f"model.path={save_chat_model(tmp_path / 'model')}",
+        f"data.train_files={rows}",
+        *EXACT[:3],
+        UNCOMPILED[0],
+    ]
+    settings += ["data.train_batch_size=4", "data.max_length=64", "trainer.total_epochs=1", "trainer.n_gpus_per_node=2"]
+    for device, more in (("cuda", [PLUGIN]), ("cpu", [])):
+        where = [f"trainer.device={device}", f"trainer.default_local_dir={tmp_path / device}"]
+        SftTrainer(load_sft_config([*settings, *where, *more])).fit()
+    assert relative_gap(Run(tmp_path / "cuda").first_gradient(), Run(tmp_path / "cpu").first_gradient()) < 1e-4
 
 
 def test_grpo_on_every_fast_path(train_on, caplog):

@@ -1,6 +1,9 @@
 """Pretrained models from the hub. `make test-slow ARGS=-rP` shows the scores."""
 
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -26,6 +29,14 @@ def test_the_quick_start_learns(settings, train_as_given, tmp_path):
     train_as_given([*settings, f"trainer.default_local_dir={tmp_path}"], "quickstart")
     before, *_, after = (score for line in Run(tmp_path).metrics for name, score in line.items() if is_core(name))
     assert after - before >= 0.3
+
+
+def test_a_warm_start_and_a_mix_raise_each_sources_score(tmp_path):
+    script = ROOT / "recipes" / "post_training" / "run.sh"
+    subprocess.run([script], cwd=tmp_path, env=os.environ | {"PYTHON": sys.executable}, check=True)
+    before, *_, after = Run(tmp_path / "checkpoints" / "post_training" / "mix").metrics
+    gains = {name: after[name] - score for name, score in before.items() if is_core(name)}
+    assert len(gains) == 3 and min(gains.values()) > 0
 
 
 def is_core(metric):

@@ -250,3 +250,9 @@ def test_truncated_sampling_is_renormalised_on_both_sides(train_on_vllm):
     settings = [f"{ROLLOUT}.top_p=0.6", f"{ROLLOUT}.min_p=0.2", f"{ROLLOUT}.temperature=0.7", "trainer.test_freq=2"]
     run = train_on_vllm(*settings, "data.val_max_samples=4")
     assert [line[GAP] < 1e-3 and 1 <= line["kept_tokens/mean"] < 7 for line in run.metrics] == [True] * 4
+
+
+def test_vllms_own_drafting_keeps_the_log_probs(train_on_vllm):
+    drafting = "speculative_config={method: ngram, num_speculative_tokens: 3, prompt_lookup_max: 2}"
+    run = train_on_vllm(f"+{ROLLOUT}.engine_kwargs.vllm.{drafting}", "trainer.total_training_steps=2")
+    assert [line[GAP] < 1e-3 for line in run.metrics] == [True] * 2
