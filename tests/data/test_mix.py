@@ -44,7 +44,7 @@ SCHEDULE = [[1, 0.0], [101, 4.0]]
 
 @pytest.fixture(scope="module")
 def code(tmp_path_factory):
-    file = tmp_path_factory.mktemp("mix") / "tasks.py"
+    file = tmp_path_factory.mktemp("mix") / "mixed_tasks.py"
     file.write_text(CODE)
     return file
 

@@ -171,7 +171,7 @@ def test_the_earlier_fsdp_trainers_keys_read_pairs_of_columns(settings, model, t
 def test_a_conversation_with_pictures_has_the_stock_loss(name, fine_tune, tmp_path):
     folder, rows = save_vision_model(tmp_path / "vision", name), save_picture_rows(tmp_path)
     records = [json.loads(line) | {"reply": "Two."} for line in rows.read_text().splitlines()]
-    columns = ["data.prompt_key=prompt", "data.response_key=reply", "data.max_length=200"]
+    columns = ["data.prompt_key=prompt", "data.response_key=reply", "data.max_length=200", "data.train_batch_size=4"]
     settings = [f"model.path={folder}", f"data.train_files={save(tmp_path / 'replies.jsonl', records)}", *columns]
     run, stock, losses = fine_tune(*settings), plain.load(folder), []
     for record, (tokens, mask) in zip(records, read(settings), strict=True):

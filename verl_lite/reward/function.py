@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from verl_lite.config.roles import PretrainedConfig
 from verl_lite.reward import scorers
 from verl_lite.reward.arguments import OFFERED, PLURAL, VERLS, Arguments, RewardRequest, Wants
 from verl_lite.reward.results import Outcome, read_batch_result, read_result
@@ -32,7 +31,7 @@ class FunctionSpec:
     manager: str = "naive"
     use_threads: bool = False
     given: tuple[Function, ...] | bytes = ()
-    judge: PretrainedConfig | None = None
+    judge: tuple[str, bool] | None = None  # The judge's path, and whether its own code may run.
 
     def describe(self, *names: str) -> str:
         if not self.path:
@@ -45,7 +44,7 @@ class FunctionSpec:
     def load(self) -> tuple[Handler, list[Wants]]:
         """The handler takes a function's index and its requests, and gives an outcome for each."""
         functions = self._functions()
-        judge_tokenizer = cache(partial(_tokenizer_of, self.judge)) if self.judge else None
+        judge_tokenizer = cache(partial(_tokenizer_of, *self.judge)) if self.judge else None
         all_arguments = [
             Arguments(function, name, self.manager, self.kwargs, judge_tokenizer)
             for function, name in zip(functions, self.names, strict=True)
@@ -104,10 +103,10 @@ class FunctionSpec:
         return [getattr(module, name) for name in self.names]
 
 
-def _tokenizer_of(judge: PretrainedConfig) -> Any:
+def _tokenizer_of(path: str, trust_remote_code: bool) -> Any:
     from verl_lite.data.tokenizer import load_tokenizer  # Few functions want it, and transformers is slow to import.
 
-    return load_tokenizer(judge.path, judge.trust_remote_code)
+    return load_tokenizer(path, trust_remote_code)
 
 
 def _check_form(arguments: Arguments) -> None:

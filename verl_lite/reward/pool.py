@@ -269,6 +269,7 @@ class RewardPool:
 
 def _function_spec(config: RewardConfig, functions: tuple[Function, ...]) -> FunctionSpec:
     custom = config.custom_reward_function
+    model = config.reward_model
     if not custom.path:
         return FunctionSpec(None, ("compute_score",), {})
     if custom.weights and len(custom.weights) != len(custom.names):
@@ -287,7 +288,7 @@ def _function_spec(config: RewardConfig, functions: tuple[Function, ...]) -> Fun
         manager=config.reward_manager.name,
         use_threads=config.use_threads and config.num_workers > 0,
         given=given,
-        judge=config.reward_model.source if config.reward_model.judges else None,
+        judge=(model.source.path, model.trust_remote_code) if model.judges else None,
     )
 
 
