@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-DEMONSTRATIONS = 80
+DEMONSTRATIONS = 30
 PASSWORDS = {
     "train": "apple river stone cloud tiger candle window garden silver pencil orange winter bridge forest".split(),  # noqa: SIM905
     "val": "lemon mountain rabbit mirror copper summer island basket".split(),  # noqa: SIM905
@@ -23,7 +23,7 @@ def products(split: str) -> Iterator[dict]:
         if (left % 5 == 0) == (split == "val"):
             system = {"role": "system", "content": "You have a calculator."}
             question = {"role": "user", "content": f"What is {left} * {right}?"}
-            yield {"prompt": [system, question], "reward_model": {"ground_truth": left * right}}
+            yield {"prompt": [system, question], "reward_model": {"ground_truth": str(left * right)}}
 
 
 def doors(split: str) -> Iterator[dict]:
@@ -53,7 +53,7 @@ class Doors:
 
 def demonstration(row: dict) -> dict:
     expression = row["prompt"][-1]["content"].removeprefix("What is ").removesuffix("?")
-    product = str(row["reward_model"]["ground_truth"])
+    product = row["reward_model"]["ground_truth"]
     call = {"type": "function", "function": {"name": "calculator", "arguments": {"expression": expression}}}
     turns = [
         {"role": "assistant", "content": "", "tool_calls": [call]},
@@ -63,8 +63,16 @@ def demonstration(row: dict) -> dict:
     return {"messages": row["prompt"] + turns}
 
 
+def without_a_tool(word: str) -> dict:
+    """Shown only calls, the model would answer every question with one."""
+    question = {"role": "user", "content": f"How many letters has {word}?"}
+    answer = {"role": "assistant", "content": f"The word {word} has {len(word)} letters."}
+    return {"messages": [{"role": "system", "content": ""}, question, answer]}
+
+
 if __name__ == "__main__":
     file = Path(sys.argv[1])
     file.parent.mkdir(parents=True, exist_ok=True)
-    rows = map(demonstration, islice(products("demonstrations"), DEMONSTRATIONS))
+    rows = list(map(demonstration, islice(products("demonstrations"), DEMONSTRATIONS)))
+    rows += map(without_a_tool, PASSWORDS["train"][:10])
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -6,7 +6,7 @@ model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   enable_gradient_checkpointing: false
 optim:
-  lr: 1.0e-4
+  lr: 5.0e-5
 trainer:
   project_name: post_training
   experiment_name: warm_start
