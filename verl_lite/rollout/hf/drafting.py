@@ -34,10 +34,14 @@ class Drafter:
     def __init__(self, most_tokens: int) -> None:
         self._most_tokens = most_tokens
         self._responses: dict[bytes, list[str]] = defaultdict(list)
-        self._right = dict.fromkeys(MATCH_LENGTHS, 0.0)
-        self._guessed = dict.fromkeys(MATCH_LENGTHS, 2.0)
         self.tried = 0
         self.accepted = 0
+        self.start_learning()
+
+    def start_learning(self) -> None:
+        """Guesses change a step's rounding. So that a resume rounds alike, nothing learned outlasts the weights."""
+        self._right = dict.fromkeys(MATCH_LENGTHS, 0.0)
+        self._guessed = dict.fromkeys(MATCH_LENGTHS, 2.0)
 
     def remember(self, prompt_key: bytes, response: np.ndarray) -> None:
         self._responses[prompt_key].append(_as_text(response))

@@ -118,6 +118,8 @@ class Scheduler:
         """The pool holds one whole context whatever `capacity` says, so the oldest request can always end."""
         self._kv_slots = KVSlots(max(capacity, self._context))
         self._version = version
+        if self.drafter:
+            self.drafter.start_learning()
 
     def _admit(self) -> list[Prefill]:
         """Start waiting requests, in their order, until one does not fit."""
