@@ -190,7 +190,7 @@ def measure(config):
 def estimate(config):
     policy = inspect_model(config.actor_rollout_ref.model, "the model")
     critic = inspect_model(config.critic.model, "the critic") if config.uses_critic else None
-    models = SimpleNamespace(actor=policy, critic=critic, reference=None, teachers={}, reward_model=None)
+    models = SimpleNamespace(actor=policy, critic=critic, reference=None, teachers={}, reward_model=None, judge=None)
     sums = Estimate(config, models, 80 * GIB)
     phases = sums.phases | {SYNC: sums.phases[SYNC] - sums.rollout_weights, GENERATION: sums.engine_without_cache}
     return {name: needed / GIB for name, needed in phases.items()}

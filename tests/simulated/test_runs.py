@@ -77,6 +77,7 @@ def assert_as_on_cpu(simulated, on_cpu, roles=("actor",)):
 def test_a_judge(train_on, tmp_path):
     settings = [*EXACT, *SMALL, *UNCOMPILED, *with_judge(save_chat_model(tmp_path, initializer_range=0.5))]
     settings += ["data.train_batch_size=2", "reward.reward_model.fsdp.param_offload=true"]
+    settings += ["reward.custom_reward_function.name=compute_score"]
     assert_as_on_cpu(train_on("cuda", *settings), train_on("cpu", *settings))
 
 
