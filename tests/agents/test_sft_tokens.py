@@ -3,10 +3,13 @@
 from itertools import compress
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.agents.chat import results
 from tests.agents.scripted import stops_of
+from verl_lite.data.files import read_files
 from verl_lite.data.records import Place
 from verl_lite.sft.conversations import ConversationReader
 
@@ -46,3 +49,15 @@ def test_the_reasoning_of_earlier_turns_is_trained_too(family, play):
     tokens, turns = read(player, family, thought, {"role": "user", "content": "And?"}, thought)
     assert all("Hm." in text and "One." in text for text in map(player.tokenizer.decode, turns))
     assert player.tokenizer.decode(tokens).count("<think>") == 2
+
+
+def test_parquet_adds_no_arguments_to_a_call(play, tmp_path):
+    player = play()
+    other = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    turns = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in (other, CALL)]
+    rows = [{"messages": [{"role": "user", "content": "What is it?"}, turn]} for turn in turns]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "chats.parquet")
+    config = player.config.with_values({"sft.max_length": 99_999})
+    reader = ConversationReader(config, player.tokenizer, player.setup.catalog, stops_of("qwen2_5"))
+    first, _ = reader.read(read_files([str(tmp_path / "chats.parquet")], config.data))
+    assert first.ids.tolist() == read(player, "qwen2_5", turns[0])[0].tolist()

@@ -142,6 +142,7 @@ def test_the_best_lines_of_a_dump_give_their_episodes_tokens_and_mask(train, set
         ({"messages": [*chat("a"), {"role": "assistant", "content": "b", "weight": 0}]}, [], "row 2: it has nothing"),
         ({"messages": chat("a " * 70, "b")}, [], "row 2: it has 75 tokens, and data.max_length is 64"),
         ({"messages": chat("a " * 70, "b")}, ["data.truncation=right"], "row 2: it has nothing to train"),
+        ({"messages": [*chat("a"), chat("a", "b")[1] | {"reasoning_content": "c"}]}, [], "row 2: .*reasoning_content"),
         ({"text": "a"}, [], "row 2: it has no column 'messages'"),
         ({"messages": chat("a", "b"), "tools": "[{"}, [], "row 2: its tools are not valid JSON"),
         ({"messages": chat("a", "b")}, ["data.min_score=1"], "row 1: .*no column 'score'"),

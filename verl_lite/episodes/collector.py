@@ -203,10 +203,9 @@ class Collector:
         self._rewards.work()
         self._raise_if_failed()
         # The judge puts a colocated rollout to sleep, so it waits for a whole batch while that has work.
+        fewest_groups = self._context.plan.prompts if self._rollout.router.has_requests else 1
         with metrics.timed("reward"):
-            has_judged = self._judge_if_due(
-                self._context.plan.prompts if self._rollout.router.has_requests else 1, metrics
-            )
+            has_judged = self._judge_if_due(fewest_groups, metrics)
         if has_judged or self._rollout.generate(trainer_version, metrics):
             return
         is_generating = not all(group.progress.generated for group in self._buffer.groups)

@@ -32,17 +32,8 @@ RESET = (
         f"{REWARD_MODEL}.fsdp.fsdp_size",
         f"{REWARD_MODEL}.expert_parallel_size",
     ),
-    *(
-        ACTOR,
-        REF,
-        "critic",
-        "algorithm",
-        "distillation",
-        "sft",
-        "global_profiler",
-        "data.sampler",
-        "data.gen_batch_size",
-    ),
+    *(ACTOR, REF, "critic", "algorithm", "distillation", "sft", "global_profiler"),
+    *("data.sampler", "data.gen_batch_size"),
 )
 OF_ANOTHER_MODEL = {"lora_rank": 0, "lora_adapter_path": None, "tokenizer_path": None}
 NO_TRAINING = ("trainer.val_only=true", "data.train_files=[]")

@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,8 @@ class ConversationReader:
         return Context(np.array(prompt + response, np.int32)), np.array([0] * len(prompt) + mask, bool)
 
     def _from_messages(self, record: Record, place: Place) -> tuple[Context, np.ndarray]:
+        if {".json", ".jsonl", ".ndjson"}.isdisjoint(Path(place.file.lower()).suffixes):  # In JSON, a null is meant.
+            record = self._without_added_nulls(record)
         row = self._row_of(record, place)
         messages = row.messages
         thinks = record.get(self._settings.enable_thinking_key)
@@ -109,6 +112,15 @@ class ConversationReader:
         tokens = [token for piece, _ in pieces for token in piece]
         mask = np.concatenate([np.full(len(piece), is_trained) for piece, is_trained in pieces])
         return Context(np.array(tokens, np.int32), template.media_in(tokens, messages[: turns[-1]])), mask
+
+    def _without_added_nulls(self, record: Record) -> Record:
+        """Parquet gives each call the arguments of all the others, as nulls, and each tool their parameters."""
+        cleaned = {self._settings.tools_key: _without_nulls(record.get(self._settings.tools_key))}
+        messages = record.get(self._settings.messages_key)
+        if isinstance(messages, list) and all(isinstance(one, dict) for one in messages):
+            with_calls = [one | {"tool_calls": _without_nulls(one.get("tool_calls"))} for one in messages]
+            cleaned[self._settings.messages_key] = with_calls
+        return record | cleaned
 
     def _row_of(self, record: Record, place: Place) -> Row:
         settings = self._settings
@@ -175,11 +187,10 @@ def _schemas_in(cell: Any) -> list[Schema]:
         raise BadRow(f"its tools are not valid JSON: {preview(cell)}") from None
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise BadRow(f"its tools must be a list of schemas, not {preview(cell)}")
-    return [_without_nulls(tool if "function" in tool else {"type": "function", "function": tool}) for tool in tools]
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object the keys of all the others."""
     if isinstance(value, dict):
         return {name: _without_nulls(item) for name, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -58,6 +58,9 @@ class RequestTemplate(ChatTemplate):
         text = added_text(before, whole)
         if not all(one["function"]["name"] in text for one in calls):
             raise BadRow(f"the chat template does not write tool calls. Set {MULTI_TURN}.tool_prompt=system, or none")
+        reasoning = message.get("reasoning_content")
+        if reasoning and self._defused({"content": for_the_model(reasoning)}, True)["content"].strip() not in whole:
+            raise BadRow("the chat template does not write reasoning_content. Put the reasoning into the content")
         if not calls and not all(line.strip() in whole for line in re.split("</?think>|\n", turn["content"])):
             # The template drops the reasoning from a history, but the model has to write it.
             opened = before[before.rfind("<") :].strip()

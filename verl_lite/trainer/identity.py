@@ -33,13 +33,11 @@ def _identity(context: RunContext) -> dict[str, dict[str, str]]:
     model = config.actor_rollout_ref.model
     shapes = sorted(inputs.actor.trained_shapes.values())
     trained = f"a LoRA adapter of {len(shapes)} tensors" if model.uses_lora else f"all {len(shapes)} tensors"
+    files = list(config.data.sources) or config.data.train_files
     identity = {
         "model": entry(inputs.actor.fingerprint, model.path),
         "trained weights": entry([shapes, model.lora_rank and float(model.lora_alpha)], trained),
-        "dataset": entry(
-            inputs.train.fingerprint,
-            f"{len(inputs.train)} prompts from {list(config.data.sources) or config.data.train_files}",
-        ),
+        "dataset": entry(inputs.train.fingerprint, f"{len(inputs.train)} prompts from {files}"),
     }
     if inputs.critic:
         identity["critic"] = entry(inputs.critic.fingerprint, config.critic.model.path)
