@@ -21,8 +21,8 @@ def test_rows_with_the_same_text_reach_a_group_reward_as_groups_of_their_own(mod
     settings = [JUDGED, f"{FUNCTION}.name=[rank,alone]", "reward.reward_manager.name=group", "reward.num_workers=0"]
     run = train(*settings, *mode, f"data.train_files={rows}", f"data.val_files={rows}", "trainer.test_freq=2")
     lines = run.responses(1) + run.responses(2)
-    assert len({line["uid"] for line in lines}) == 16
-    assert all(line["uid"] == line["its_uid"] == line["uid_alone"] for line in lines)
+    assert len({line["its_uid"] for line in lines}) == len({(line["uid"], line["its_uid"]) for line in lines}) == 16
+    assert all(line["its_uid"] == line["uid_alone"] for line in lines)
     assert {(line["size"], line["its_split"]) for line in lines} == {(4, "train")}
     assert {(line["size"], line["its_split"]) for line in run.lines("validation/2.jsonl")} == {(1, "val")}
 

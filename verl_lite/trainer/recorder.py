@@ -109,8 +109,8 @@ class Recorder:
 
     def _dump_lines(self, step: int, groups: list[Group]) -> Iterator[dict[str, Any]]:
         """A line for each sequence."""
-        for group in groups:
-            uid = group.uid
+        for number, group in enumerate(groups):
+            uid = f"{step}-{number}"
             for sample_index, episode in enumerate(group.episodes):
                 for sequence in episode.sequences:
                     line = {
