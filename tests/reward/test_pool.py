@@ -269,8 +269,9 @@ def test_check_refuses_data_sources_that_cannot_be_scored(make_pool):
 def test_a_process_that_died_between_steps_is_replaced(make_pool):
     pool = make_pool("def compute_score(): return os.getpid()")
     [first] = scores(pool, "a")
+    reaper = psutil.Process(int(first)).ppid()
     os.kill(int(first), signal.SIGKILL)
-    eventually(lambda: is_gone(int(first)))
+    eventually(lambda: is_gone(reaper))  # The pool learns of the death from it, a moment later.
     assert scores(pool, "a") != [first]
 
 
