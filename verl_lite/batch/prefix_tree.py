@@ -51,7 +51,7 @@ def branches_of(batch: Batch) -> list[Branch]:
 def in_tree_order(keys: list[np.ndarray]) -> tuple[list[int], list[int]]:
     """The keys' indices in sorted order, and how many tokens each of those shares with the one before it."""
     order = sorted(range(len(keys)), key=lambda row: keys[row].tobytes())
-    return order, [0, *(_common_length(keys[one], keys[other]) for one, other in pairwise(order))]
+    return order, [0, *(common_length(keys[one], keys[other]) for one, other in pairwise(order))]
 
 
 def sequence_keys(batch: Batch) -> list[np.ndarray]:
@@ -77,7 +77,7 @@ def _hashed(per_token: np.ndarray) -> np.ndarray:
     return values @ np.random.default_rng(0).integers(2**63, size=values.shape[1])
 
 
-def _common_length(one: np.ndarray, other: np.ndarray) -> int:
+def common_length(one: np.ndarray, other: np.ndarray) -> int:
     length = min(len(one), len(other))
     differs = one[:length] != other[:length]
     return int(differs.argmax()) if differs.any() else length

@@ -5,6 +5,7 @@ from bisect import bisect_left, insort
 import numpy as np
 
 from verl_lite.batch.context import KEY_BYTES_A_TOKEN, Context
+from verl_lite.batch.prefix_tree import common_length
 
 NO_SLOTS = np.empty(0, np.int32)
 
@@ -95,7 +96,5 @@ def prefix_key(context: Context, rope_kind: int) -> bytes:
 
 
 def _common_tokens(one: bytes, other: bytes) -> int:
-    length = min(len(one), len(other)) // KEY_BYTES_A_TOKEN
-    differs = np.frombuffer(one, np.int32, length) != np.frombuffer(other, np.int32, length)
-    common = int(differs.argmax()) if differs.any() else length
+    common = common_length(np.frombuffer(one, np.int32), np.frombuffer(other, np.int32))
     return common - 1  # A key's first entry is its RoPE kind, not a token.
