@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 LARGE = 1 << 18
-PRODUCTS = {"mm", "addmm", "bmm"}
+PRODUCTS = {"mm", "addmm", "addmm_", "bmm"}
 FREE = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "lift_fresh", "resize_", "set_"}
 # They read only what they pick or place, whatever the size of their first argument.
 PICKING = {"gather", "index_select", "embedding", "index", "scatter_add_"}

@@ -18,6 +18,7 @@ from verl_lite.config.plan import PassPlan
 from verl_lite.config.roles import FsdpConfig, OptimConfig, PretrainedConfig, Towers
 from verl_lite.data.processor import Processor
 from verl_lite.devices.collectives import largest_over_ranks, world_size
+from verl_lite.devices.cpu_products import speed_up_linear_layers
 from verl_lite.devices.meshes import meshes
 from verl_lite.engine import sharding
 from verl_lite.engine.expert_parallel import ExpertParallel
@@ -185,6 +186,8 @@ class Engine:
         with sharding.only_my_rows(spec.fsdp, bool(quantization_of(spec.source)), spec.expert_parallel):
             model = open_model(spec.head.auto_class, spec.source, config, spec.head.new_weights)
         self.adapter = choose_trained_weights(model, spec.source, spec.towers, trains=spec.optim is not None)
+        if spec.device.type == "cpu":
+            speed_up_linear_layers(model)
         head = spec.head(model)
         if spec.processor:
             head.vision = Vision(model, spec.processor)

@@ -14,9 +14,9 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from verl_lite.attention.varlen import soft_cap
+from verl_lite.devices.cpu_products import add_product, linear, write_product
 from verl_lite.devices.fast_path import largest_gap, relative_gap
 
 # Whether the entropy is left out, only measured, or part of the loss.
@@ -125,11 +125,11 @@ class _ChunkedSoftmax(torch.autograd.Function):
         for index, chunk in enumerate(_chunks(len(hidden), len(weight), ctx.options.chunk)):
             logits = kept_chunks[index] if index < len(kept_chunks) else _logits(hidden, weight, bias, chunk)
             grad_logits = _gradient(logits, targets, sums, grad_log_probs, grad_entropy, chunk, ctx.options)
-            grad_hidden += grad_logits @ weight[chunk]
+            grad_hidden += linear(grad_logits, weight[chunk].T)
             if earlier_grad_weight is not None:
-                earlier_grad_weight[chunk].addmm_(grad_logits.T, hidden)
+                add_product(earlier_grad_weight[chunk], grad_logits.T, hidden)
             elif grad_weight is not None:
-                torch.mm(grad_logits.T, hidden, out=grad_weight[chunk])
+                write_product(grad_weight[chunk], grad_logits.T, hidden)
             if grad_bias is not None:
                 grad_bias[chunk] = grad_logits.sum(0)
         return grad_hidden, grad_weight, grad_bias, None, None, None

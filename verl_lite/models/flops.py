@@ -11,6 +11,7 @@ from torch import nn
 from verl_lite.attention.traits import head_size, layer_types
 from verl_lite.batch import Batch
 from verl_lite.batch.prefix_tree import branches_of
+from verl_lite.devices.cpu_products import linear
 from verl_lite.models.layers import layers_of
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that the device's own contains counts.
@@ -103,6 +104,6 @@ def product_rate(device: torch.device, dtype: torch.dtype, repeats: int) -> floa
     seconds = []
     for _ in range(repeats):
         start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        linear(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)

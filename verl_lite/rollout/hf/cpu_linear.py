@@ -6,9 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-# BLAS is as fast with more rows than this, or with a smaller weight.
+from verl_lite.devices.cpu_products import SMALLEST_WEIGHT, linear, onednn_linear
+
+# With more rows than this, rearranging the weight is a small part of the product.
 FEW_ROWS = 128
-SMALLEST_WEIGHT = 1 << 16
 # The layers of one module that read the same input.
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
@@ -47,8 +48,8 @@ class _Product:
         if inputs is self._inputs and place in self._unclaimed:
             return self._unclaimed.pop(place)
         if inputs.numel() > FEW_ROWS * inputs.shape[-1]:
-            return nn.functional.linear(inputs, self._layers[place].weight, self._layers[place].bias)
-        outputs = torch.ops.mkldnn._linear_pointwise.default(inputs, self._packed, self._bias, "none", [], "")
+            return linear(inputs, self._layers[place].weight, self._layers[place].bias)
+        outputs = onednn_linear(inputs, self._packed, self._bias)
         if len(self._layers) == 1:
             return outputs
         self._inputs = inputs
