@@ -78,10 +78,11 @@ _paged_attention.register_fake(lambda query, *_: torch.empty_like(query))
 
 
 class _Indices(NamedTuple):
-    """`TorchAttention`'s indices for one number of KV heads. The first two point into a pool of [slot * KV head]."""
+    """`TorchAttention`'s indices for one number of heads. The first three point into a pool of [slot * KV head]."""
 
     prompt_entries: Tensor  # [prompt * KV head, shared token]
     own_entries: Tensor  # [row * KV head, own token]
+    bags: Tensor  # [row * query head, own token]
     stack: Tensor  # For each place in the prompts' stacks, its row and KV head.
     unstack: Tensor  # For each row and KV head, its place in the stacks.
 
@@ -101,6 +102,8 @@ class TorchAttention(_Decoding):
         # Rows that share a KV slot share all those before it, so the last shared slot identifies a prompt.
         last_shared = torch.where(shared > 0, table[batch_slots, shared - 1], -1)
         prompts, self._prompt_of_row = last_shared.unique(return_inverse=True)
+        if len(prompts) == len(batch_slots):  # With nothing to share, a row's own tokens are the faster kind.
+            shared = torch.zeros_like(shared)
         rows = torch.arange(len(batch_slots), device=device)
         self._a_row_of_prompt = prompts.new_empty(len(prompts), dtype=torch.int64)
         self._a_row_of_prompt.scatter_(0, self._prompt_of_row, rows)
@@ -121,22 +124,25 @@ class TorchAttention(_Decoding):
 
         # Layers of one kind share their mask and their indices.
         self._masks: dict[tuple[int | None, bool], Tensor] = {}
-        self._indices: dict[int, _Indices] = {}
+        self._indices: dict[tuple[int, int], _Indices] = {}
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         cache = module.layer_cache
         cache.keys[self._new_slots] = key
         cache.values[self._new_slots] = value
         rows, kv_heads, _ = key.shape
-        if kv_heads not in self._indices:
-            self._indices[kv_heads] = self._build_indices(kv_heads)
-        indices = self._indices[kv_heads]
+        heads = (query.shape[1], kv_heads)
+        if heads not in self._indices:
+            self._indices[heads] = self._build_indices(*heads)
+        indices = self._indices[heads]
 
         # The query becomes [row * KV head, query head of that KV head, head size].
         query = (query * options.scale).reshape(rows * kv_heads, -1, query.shape[-1])
-        prompt_scores = _multiply_by_prompt(query, _gather(cache.keys, indices.prompt_entries).mT, indices)
-        own_scores = query @ _gather(cache.keys, indices.own_entries).mT
-        scores = torch.cat([prompt_scores, own_scores], -1)
+        scores = query @ _gather(cache.keys, indices.own_entries).mT
+        has_prompts = self._widths[0] > 0
+        if has_prompts:
+            prompt_scores = _multiply_by_prompt(query, _gather(cache.keys, indices.prompt_entries).mT, indices)
+            scores = torch.cat([prompt_scores, scores], -1)
         scores = soft_cap(scores.float(), options.softcap).unflatten(0, (-1, kv_heads))
         scores.add_(self._mask(options))
 
@@ -147,11 +153,11 @@ class TorchAttention(_Decoding):
         prompt_weights, own_weights = weights.flatten(0, 1).to(query.dtype).split(self._widths, -1)
 
         # A weighted bag of the pool's entries reads them in place.
-        bags = indices.own_entries.repeat_interleave(query.shape[1], 0)
-        bag_weights = own_weights.reshape(bags.shape)
-        from_own = embedding_bag(bags, cache.values.flatten(0, 1), mode="sum", per_sample_weights=bag_weights)
-        from_prompt = _multiply_by_prompt(prompt_weights, _gather(cache.values, indices.prompt_entries), indices)
-        output = from_prompt.flatten(0, 1) + from_own
+        bag_weights = own_weights.reshape(indices.bags.shape)
+        output = embedding_bag(indices.bags, cache.values.flatten(0, 1), mode="sum", per_sample_weights=bag_weights)
+        if has_prompts:
+            from_prompt = _multiply_by_prompt(prompt_weights, _gather(cache.values, indices.prompt_entries), indices)
+            output += from_prompt.flatten(0, 1)
         return output.unflatten(0, (rows, -1))
 
     def _mask(self, options: AttentionOptions) -> Tensor:
@@ -162,7 +168,7 @@ class TorchAttention(_Decoding):
             self._masks[kind] = torch.where(is_hidden, -torch.inf, 0.0)[:, None, None]
         return self._masks[kind]
 
-    def _build_indices(self, kv_heads: int) -> _Indices:
+    def _build_indices(self, query_heads: int, kv_heads: int) -> _Indices:
         device = self._kv_slots.device
         heads = torch.arange(kv_heads, device=device)
         entries = self._kv_slots[:, None] * kv_heads + heads[:, None]
@@ -177,6 +183,7 @@ class TorchAttention(_Decoding):
         return _Indices(
             prompt_entries=prompt_entries[self._a_row_of_prompt].flatten(0, 1).contiguous(),
             own_entries=own_entries.flatten(0, 1).contiguous(),
+            bags=own_entries.flatten(0, 1).repeat_interleave(query_heads // kv_heads, 0),
             stack=stack,
             unstack=unstack,
         )
