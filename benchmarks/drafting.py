@@ -1,6 +1,8 @@
 """Generation with and without drafting, where one response in eight is 8 times as long as the others."""
 
 import argparse
+import colorsys
+import inspect
 import tempfile
 import time
 from pathlib import Path
@@ -16,12 +18,16 @@ from verl_lite.batch import Context
 from verl_lite.rollout.interface import Request, Sampling, generate
 
 PROMPTS, SAMPLES, SHORT = 2, 8, 32
-# For each case: what is asked about a few solved GSM8K problems, and the temperature.
+# For each case: what is asked about solved GSM8K problems or two functions of Python's `colorsys`, and the temperature.
 REWRITE = "Copy these problems and their solutions, and correct any spelling mistakes.\n\n{solved}"
+EDIT = "Add a docstring to each function, and give the whole file back.\n\n```python\n{code}```"
+FUNCTIONS = [inspect.getsource(getattr(colorsys, name)) for name in colorsys.__all__]
 CASES = {
     "Rewriting, at temperature 1": (REWRITE, 1.0),
     "Rewriting, at temperature 0.6": (REWRITE, 0.6),
     "Solving, at temperature 1": ("{question}", 1.0),
+    "Editing code, at temperature 1": (EDIT, 1.0),
+    "Editing code, at temperature 0.6": (EDIT, 0.6),
 }
 
 
@@ -31,7 +37,9 @@ def requests_for(template, temperature, rows, tokenizer, seed):
     for number in range(PROMPTS):
         problems = [row["extra_info"] for row in rows[2 * number : 2 * number + 2]]
         solved = "\n\n".join(f"{one['question']}\n{one['answer']}" for one in problems)
-        messages = [{"role": "user", "content": template.format(solved=solved, question=problems[0]["question"])}]
+        code = "\n".join(FUNCTIONS[(PROMPTS * seed + number + step) % len(FUNCTIONS)] for step in range(2))
+        text = template.format(solved=solved, question=problems[0]["question"], code=code)
+        messages = [{"role": "user", "content": text}]
         prompt = Context(np.array(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]))
         for sample in range(SAMPLES):
             sampling = Sampling(SHORT if sample else 8 * SHORT, temperature=temperature)

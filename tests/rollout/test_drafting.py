@@ -59,9 +59,9 @@ def test_the_likeliest_tokens_of_each_place_come_through_guesses(folder):
     assert rollouts[0].counters()["accepted_draft_tokens"]
 
 
-def test_nothing_is_guessed_for_many_rows_or_where_guesses_keep_failing(folder):
+def test_nothing_is_guessed_for_many_rows_and_little_where_guesses_keep_failing(folder):
     many, noisy = rollout_on(folder), rollout_on(folder, context=256)
     generate(many, groups(Sampling(30, temperature=0), lengths=[5], n=FEW_ROWS + 1))
     generate(noisy, groups(Sampling(200, temperature=50), lengths=[5], n=2))
     assert many.counters()["draft_tokens"] == 0
-    assert noisy.counters()["draft_tokens"] < 12
+    assert noisy.counters()["draft_tokens"] < 50  # A guess costs about 4% of a step, so this is 1% of 200 steps.

@@ -13,9 +13,10 @@ from verl_lite.rollout.hf.decoders import DecodeInputs, DecodeOutputs, Decoder, 
 # With more rows than this, a step is busy with its products, and a guess costs as much as a token.
 FEW_ROWS = 8
 # A row's last so many tokens are looked for, the longest first.
-MATCH_LENGTHS = (16, 8, 5, 3, 2)
-# A guess pays when its chance is above the first of these, plus the second for each row in the step.
-LEAST_CHANCE = 0.2
+MATCH_LENGTHS = (16, 8, 5, 3, 2, 1)
+# A guess adds about 4% to a step, and a right one saves its row's share of a step. So it pays when its chance is above
+# the first of these, plus the second for each row.
+LEAST_CHANCE = 0.05
 CHANCE_A_ROW = 0.05
 RECENT_GUESSES = 200
 
