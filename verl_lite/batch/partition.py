@@ -2,10 +2,9 @@
 
 import heapq
 from dataclasses import dataclass
-from itertools import pairwise
 
 from verl_lite.batch.batch import Batch
-from verl_lite.batch.prefix_tree import in_tree_order, sequence_keys
+from verl_lite.batch.prefix_tree import in_tree_order, sequence_keys, split_at_first_fork
 
 Rows = list[int]
 # Splitting groups repeats their prompts, so it has to pay by more than this.
@@ -108,9 +107,8 @@ def _pieces_within(costs: Costs, group: Rows, max_tokens: int) -> list[Rows]:
     while subtrees:
         rows = subtrees.pop()
         if len(rows) > 1 and costs.tokens(rows) > max_tokens:
-            least = min(costs.shared[row] for row in rows[1:])
-            forks = [place for place in range(1, len(rows)) if costs.shared[rows[place]] == least]
-            subtrees += reversed([rows[start:stop] for start, stop in pairwise([0, *forks, len(rows)])])
+            children = split_at_first_fork([costs.shared[row] for row in rows])
+            subtrees += reversed([rows[child] for child in children])
         elif pieces and costs.tokens(pieces[-1] + rows) <= max_tokens:
             pieces[-1] += rows
         else:

@@ -42,10 +42,16 @@ def branches_of(batch: Batch) -> list[Branch]:
             start = stop
             parent = len(branches) - 1
         if not is_a_leaf:
-            forks = [place for place in places[1:] if shared[place] == stop]
-            children = pairwise([places.start, *forks, places.stop])
-            waiting += reversed([(range(first, end), start, parent) for first, end in children])
+            children = split_at_first_fork(shared[places.start : places.stop])
+            waiting += reversed([(places[child], start, parent) for child in children])
     return branches
+
+
+def split_at_first_fork(shared: list[int]) -> list[slice]:
+    """The subtrees of two or more rows in tree order, given how many tokens each shares with the one before it."""
+    least = min(shared[1:])
+    forks = [place for place in range(1, len(shared)) if shared[place] == least]
+    return [slice(start, stop) for start, stop in pairwise([0, *forks, len(shared)])]
 
 
 def in_tree_order(keys: list[np.ndarray]) -> tuple[list[int], list[int]]:
