@@ -186,7 +186,8 @@ class Engine:
         with sharding.only_my_rows(spec.fsdp, bool(quantization_of(spec.source)), spec.expert_parallel):
             model = open_model(spec.head.auto_class, spec.source, config, spec.head.new_weights)
         self.adapter = choose_trained_weights(model, spec.source, spec.towers, trains=spec.optim is not None)
-        if spec.device.type == "cpu":
+        # A linear layer with a `forward` of its own would make every layer compile anew.
+        if spec.device.type == "cpu" and not spec.compile:
             speed_up_linear_layers(model)
         head = spec.head(model)
         if spec.processor:
