@@ -27,7 +27,8 @@ class Roofline:
     def __init__(self, model):
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-        self.flops = product_rate(device, dtype, repeats=30)
+        # The repeats take seconds, because a shared machine can run at half its speed for a moment.
+        self.flops = product_rate(device, dtype, repeats=1000)
         self.bandwidth = bandwidth(device)
         config = AutoConfig.from_pretrained(model)
         with torch.device("meta"):
