@@ -6,7 +6,7 @@ import torch
 
 from tests import plain
 from tests.engine.test_architectures import engine_for
-from tests.engine.test_trees import batch_of
+from tests.engine.test_trees import assert_stock_gradient, batch_of
 from tests.rollout.engines import assert_as_expected, groups, rollout_on
 from tests.tiny import save_model
 from verl_lite.config.plan import PassPlan
@@ -59,10 +59,7 @@ def test_an_update_of_several_micro_batches_has_the_stock_gradient(recompute, ca
 
     ids = torch.tensor(tokens)
     stock(ids).logits[:, 6:-1].log_softmax(-1).gather(-1, ids[:, 7:, None]).sum().backward()
-    moments = {name: engine._optimizer.state[weight]["exp_avg"] for name, weight in engine.trained.items()}
-    gradient = torch.cat([10 * moments[name].flatten() for name, _ in stock.named_parameters()])
-    expected = torch.cat([weight.grad.flatten() for weight in stock.parameters()])
-    assert (gradient - expected).norm() < 1e-5 * expected.norm()
+    assert_stock_gradient(engine, stock)
 
 
 def test_a_long_prefill_leaves_the_stock_samples(calls, tmp_path):

@@ -61,6 +61,14 @@ def computed_tokens(batch):
     return sum(branch.stop - branch.start for branch in branches_of(batch))
 
 
+def assert_stock_gradient(engine, stock):
+    """After one update, AdamW's first moment is a tenth of the gradient."""
+    moments = {name: engine._optimizer.state[weight]["exp_avg"] for name, weight in engine.trained.items()}
+    gradient = torch.cat([10 * moments[name].flatten() for name, _ in stock.named_parameters()])
+    expected = torch.cat([weight.grad.flatten() for weight in stock.parameters()])
+    assert (gradient - expected).norm() < 1e-5 * expected.norm()
+
+
 PIECES = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 2, WORTH_A_BRANCH])), min_size=1, max_size=4).map(
     lambda pieces: [token for token, count in pieces for _ in range(count)]
 )
@@ -118,7 +126,4 @@ def test_a_tree_gives_the_stock_gradient_with_logits_for_trained_tokens_only(fam
         np.testing.assert_allclose(ours[row], [*[0] * 18, *expected.tolist()], atol=1e-5)
         expected.sum().backward()
     engine.train_step(batch, plan, lambda outputs, _: (outputs["log_probs"].sum(), {}), lr=0.0)
-    moments = {name: engine._optimizer.state[weight]["exp_avg"] for name, weight in engine.trained.items()}
-    gradient = torch.cat([10 * moments[name].flatten() for name, _ in stock.named_parameters()])
-    expected = torch.cat([weight.grad.flatten() for weight in stock.parameters()])
-    assert (gradient - expected).norm() < 1e-5 * expected.norm()
+    assert_stock_gradient(engine, stock)
