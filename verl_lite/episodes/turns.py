@@ -1,5 +1,6 @@
 """Runs one episode. It knows nothing of batches, steps or the mode of training."""
 
+from functools import cache
 from itertools import accumulate
 from typing import Protocol
 
@@ -47,7 +48,19 @@ async def run_episode(prompt: Prompt, generate: Generate, room: int, responder: 
 
 
 def sampled(context: Context, turn: Completion) -> TokenSequence:
-    return TokenSequence(context, turn.tokens, np.ones(len(turn.tokens), bool), turn.columns, records=turn.records)
+    return TokenSequence(context, turn.tokens, _all_true(len(turn.tokens)), turn.columns, records=turn.records)
+
+
+def _all_true(length: int) -> np.ndarray:
+    """Responses share one array, or the driver would write a byte for every token of a step."""
+    return _shared_mask(1 << length.bit_length())[:length]
+
+
+@cache
+def _shared_mask(length: int) -> np.ndarray:
+    mask = np.ones(length, bool)
+    mask.flags.writeable = False
+    return mask
 
 
 def not_sampled(context: Context, added: Context, like: Completion) -> TokenSequence:
