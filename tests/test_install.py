@@ -10,7 +10,7 @@ from tests.runs import ROOT, Run
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
-def test_a_wheel_and_a_git_url_train_resume_export_report_and_fill_a_template(tmp_path):
+def test_a_wheel_and_a_git_url_train_resume_export_report_examine_and_fill_a_template(tmp_path):
     def run(*command):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
@@ -31,6 +31,7 @@ def test_a_wheel_and_a_git_url_train_resume_export_report_and_fill_a_template(tm
     run(python, "-c", "import transformers; transformers.pipeline('text-generation', 'exported')")
     run(command, "report", folder)
     assert "<svg" in (folder / "report.html").read_text() or "data:image" in (folder / "report.html").read_text()
+    run(command, "doctor")
     assert "#SBATCH --nodes=2" in run(command, "submit", "--dry-run", *quickstart, "trainer.nnodes=2")
 
     run(python, "-m", "pip", "install", "--force-reinstall", "--no-deps", f"git+file://{ROOT}")
