@@ -69,7 +69,7 @@ def test_rows_that_are_refused(columns, expected, check, tmp_path):
 
 def test_tools_kwargs_that_cannot_be_read_are_blamed_on_their_row(check, tmp_path):
     rows = save_secrets(tmp_path / "rows.jsonl", extra_info=[{"tools_kwargs": "{}"}, {"tools_kwargs": "{look"}])
-    with pytest.raises(RefusedError, match=r"row 2: extra_info\.tools_kwargs is not valid JSON"):
+    with pytest.raises(RefusedError, match=r"row 2: 'extra_info\.tools_kwargs' is not valid JSON"):
         check(*verl_tool(tmp_path), f"data.train_files={rows}")
 
 

@@ -102,13 +102,14 @@ def test_a_tools_config_gets_its_variables_and_the_model_never_sees_their_secret
     assert results(game.run(call("look") + END, DONE, extra_info=row)) == ["*** ***"]
 
 
-def test_a_rows_settings_may_be_json_text(play, tmp_path):
+def test_a_rows_settings_may_be_json_text_or_what_pandas_writes(play, tmp_path):
     game = play(tools=False, tool_config_path=verl_tool(tmp_path)[0].split("=")[1])
     rows = [
         {"tools_kwargs": json.dumps({"look": {"create_kwargs": {"secret": "c"}}})},
         {"tools_kwargs": {"look": {"create_kwargs": '{"secret": "c"}'}}, "tool_selection": '["look"]'},
+        {"Tools Kwargs": str({"look": {"create_kwargs": {"secret": "c"}}}), "tool_selection": str(["look"])},
     ]
-    assert [results(game.run(call("look") + END, DONE, extra_info=row)) for row in rows] == [["c"], ["c"]]
+    assert [results(game.run(call("look") + END, DONE, extra_info=row)) for row in rows] == [["c"]] * 3
 
 
 def test_a_parameter_may_be_a_pydantic_model(play, tmp_path):

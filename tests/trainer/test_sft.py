@@ -11,12 +11,14 @@ import torch
 from transformers import AutoTokenizer
 
 from tests import plain
-from tests.agents.chat import chat_overrides, save_chat_model
+from tests.agents.chat import TEMPLATE, chat_overrides, save_chat_model
 from tests.pictures.families import save_picture_rows, save_vision_model, stock_log_probs, stock_prompt
 from tests.runs import MODEL, ROOT, Run, relative_gap
 from verl_lite.cli.main import main
+from verl_lite.data.records import Place
 from verl_lite.errors import CheckpointError, RefusedError
 from verl_lite.sft.keys import load_sft_config
+from verl_lite.sft.rows import read_conversation
 from verl_lite.sft.trainer import SftTrainer
 
 
@@ -133,6 +135,51 @@ def test_the_best_lines_of_a_dump_give_their_episodes_tokens_and_mask(train, set
     best = [line for line in lines if line["score"] >= 5]
     dumps = [f"data.train_files={run.folder}/rollouts", "data.min_score=5", "data.train_batch_size=1"]
     assert 0 < len(best) < len(lines) and read(settings, *dumps) == episodes(best)
+    pd.DataFrame(lines).to_csv(tmp_path / "dump.csv")
+    assert read(settings, *dumps, f"data.train_files={tmp_path}/dump.csv") == episodes(best)
+
+
+def test_a_table_gives_the_tokens_of_the_clean_file(settings, tmp_path):
+    """The template writes c where a row thinks, d where it does not, and nothing where it leaves that open."""
+    shows_thinking = "{% if enable_thinking is defined %}{{ 'c' if enable_thinking else 'd' }} {% endif %}" + TEMPLATE
+    (tmp_path / "config.yaml").write_text(json.dumps({"model": {"custom_chat_template": shows_thinking}}))
+    look = {"type": "function", "function": {"name": "look", "parameters": {}}}
+    untrained = [*chat("a"), {"role": "assistant", "content": "b", "weight": 0}, *chat("b", "a")]
+    rows = [
+        {"messages": untrained, "tools": [look], "enable_thinking": False},
+        {"messages": chat("b", "a"), "enable_thinking": True},
+        {"messages": chat("a", "a")},
+    ]
+    table = pd.DataFrame(rows).rename(columns=lambda name: name.replace("_", " ").title())
+    table.to_csv(tmp_path / "table.csv")
+    table.astype({"Enable Thinking": float}).to_csv(tmp_path / "numbers.csv")
+    (tmp_path / "typed.csv").write_text((tmp_path / "table.csv").read_text().replace("'weight': 0", "'Weight': '0'"))
+    save(tmp_path / "clean.jsonl", rows)
+    save(tmp_path / "with_nan.jsonl", table.to_dict("records"))
+
+    def tokens_of(name):
+        overrides = [*settings, f"data.train_files={tmp_path / name}", "data.train_batch_size=1"]
+        inputs = SftTrainer.check(load_sft_config(overrides, "config", tmp_path)).context.inputs
+        return [(inputs.tokenizer.decode(one.ids), one.ground_truth) for one in inputs.train]
+
+    clean = tokens_of("clean.jsonl")
+    assert [text.split("<user>")[0].split() for text, _ in clean] == [["d", "look"], ["c"], []]
+    assert clean[0][1] == [[12, 14]]
+    for name in ("table.csv", "numbers.csv", "typed.csv", "with_nan.jsonl"):
+        assert tokens_of(name) == clean, name
+
+
+def test_a_pair_may_hold_messages_and_a_reply_that_is_other_json_stays_text(settings, tmp_path):
+    pairs = [{"Prompt": one[:-1], "Completion": one[-1:]} for one in CONVERSATIONS[:3]]
+    pd.DataFrame(pairs).to_csv(tmp_path / "pairs.csv")
+    keys = [f"data.train_files={tmp_path}/pairs.csv", "data.response_key=completion", "data.train_batch_size=1"]
+    as_pairs = read(settings, *keys)
+    assert [tokens for tokens, _ in as_pairs] == [tokens for tokens, _ in read(settings)[:3]]
+
+    config = load_sft_config([*settings, *keys])
+    for reply in ('[{"role": "cook", "content": "a"}]', '[{"content": "cut'):
+        conversation = read_conversation({"prompt": "a", "completion": reply}, Place("pairs.csv"), config)
+        assert conversation.row.messages == chat("a", reply)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +191,12 @@ def test_the_best_lines_of_a_dump_give_their_episodes_tokens_and_mask(train, set
         ({"messages": chat("a " * 70, "b")}, ["data.truncation=right"], "row 2: it has nothing to train"),
         ({"messages": [*chat("a"), chat("a", "b")[1] | {"reasoning_content": "c"}]}, [], "row 2: .*reasoning_content"),
         ({"text": "a"}, [], "row 2: it has no column 'messages'"),
-        ({"messages": chat("a", "b"), "tools": "[{"}, [], "row 2: its tools are not valid JSON"),
+        ({"messages": chat("a", "b"), "tools": "[{"}, [], "row 2: 'tools' is not valid JSON"),
+        ({"messages": chat("a", "b"), "tools": [{"type": "function"}]}, [], "row 2: a tool must be a schema with"),
+        ({"messages": chat("a", "b"), "enable_thinking": "some"}, [], "row 2: 'enable_thinking' must be true or"),
+        ({"messages": [*chat("a"), chat("a", "b")[1] | {"weight": 0.5}]}, [], "row 2: 'weight' must be true or"),
+        ({"prompt_ids": [2], "response_ids": [8, 9], "response_mask": [1]}, [], "row 2: it has 2 response_ids"),
+        ({"prompt_ids": [2], "response_ids": ["a"], "response_mask": [1]}, [], "row 2: .*list of whole numbers"),
         ({"messages": chat("a", "b")}, ["data.min_score=1"], "row 1: .*no column 'score'"),
         ({"messages": chat("a", "b")}, ["engine=megatron"], "megatron is not supported"),
         ({"messages": chat("a", "b")}, ["actor_rollout_ref.actor.use_kl_loss=true"], "cross-entropy alone"),

@@ -1,17 +1,14 @@
 """Reads the meaning of one row: verl's format, or a flat table."""
 
-import ast
-import json
-import math
 import re
 from dataclasses import dataclass
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from verl_lite.config.schema import DataConfig
+from verl_lite.data.cells import as_list, as_object, decode_cell, number_as_text, pop_cell, read_cell
 from verl_lite.data.picture_sources import is_a_picture_part, sources_in
-from verl_lite.data.records import TOO_DEEP, BadRow, Record, check_nesting, find_key, preview
+from verl_lite.data.records import BadRow, Record, find_key, preview
 from verl_lite.data.row_media import (
     NO_OTHER_MEDIA,
     find_picture_column,
@@ -41,37 +38,37 @@ def parse_row(record: Record, config: DataConfig, folder: Path | None = None) ->
     """`folder` is that of the row's file, where its pictures may be."""
     rest = dict(record)  # Each column that gets a meaning is taken out of this copy.
     _require_column(record, config.prompt_key, "data.prompt_key")
-    prompt = _read_prompt(_pop(rest, config.prompt_key), config.prompt_key)
+    prompt = read_prompt(pop_cell(rest, config.prompt_key), config.prompt_key)
     messages = _messages(prompt)
     columns = record
     picture_column = find_picture_column(rest, prompt, config)
     if picture_column or has_picture_parts(messages):
-        sources = sources_in(_pop(rest, picture_column)) if picture_column else []
+        sources = sources_in(pop_cell(rest, picture_column)) if picture_column else []
         messages = with_pictures(messages, sources, folder, config)
         columns = without_pixels(record, picture_column, sources, messages, config)
     refuse_other_media(rest, prompt, config)
-    source = _pop(rest, config.reward_fn_key)
+    source = pop_cell(rest, config.reward_fn_key)
     if isinstance(source, dict | list):
         raise BadRow(f"{config.reward_fn_key!r} must be a name, not {preview(source)}")
-    reward_model = _object(_pop(rest, "reward_model"), "reward_model")
-    extra_info = _object(_pop(rest, "extra_info"), "extra_info")
+    reward_model = as_object(pop_cell(rest, "reward_model"), "reward_model")
+    extra_info = as_object(pop_cell(rest, "extra_info"), "extra_info")
     is_flat = not reward_model
 
     if config.answer_key is not None:
         _require_column(record, config.answer_key, "data.answer_key")
-        stored = _pop(dict(record), config.answer_key, if_empty="")  # The answer may be in the prompt's column too.
-        _pop(rest, config.answer_key)
+        stored = read_cell(record, config.answer_key, if_empty="")  # The answer may be in the prompt's column too.
+        pop_cell(rest, config.answer_key)
     elif is_flat:
-        stored = _pop(rest, "reward_model.ground_truth", if_empty="")
+        stored = pop_cell(rest, "reward_model.ground_truth", if_empty="")
     else:
-        stored = _pop(reward_model, "ground_truth", if_empty="")
+        stored = pop_cell(reward_model, "ground_truth", if_empty="")
 
     if config.ground_truth_as == "stored":
         truth = stored
     elif stored == "":
         truth = None
     else:
-        truth = _number_as_text(stored)
+        truth = number_as_text(stored)
 
     return Row(
         messages=messages,
@@ -84,13 +81,13 @@ def parse_row(record: Record, config: DataConfig, folder: Path | None = None) ->
     )
 
 
-def _read_prompt(cell: Any, column: str) -> Any:
+def read_prompt(cell: Any, column: str) -> Any:
     """The prompt in a cell. Text that spells a list of messages becomes that list."""
-    prompt = _number_as_text(cell)
+    prompt = number_as_text(cell)
     if not (isinstance(prompt, str) and LIST_OF_MESSAGES.match(prompt)):
         return prompt
     try:
-        return _decode(prompt, column)
+        return decode_cell(prompt, column)
     except BadRow:
         if WORDS_AFTER_LIST.search(QUOTED_TEXT.sub("", prompt)):
             return prompt  # This is a text that only begins with a list.
@@ -100,46 +97,6 @@ def _read_prompt(cell: Any, column: str) -> Any:
 def _require_column(record: Record, name: str, config_key: str) -> None:
     if find_key(record, name) is None:
         raise BadRow(f"it has no column {name!r}, only {preview(list(record))}. Set {config_key} to the right one")
-
-
-def _pop(record: Record, name: str, if_empty: str | None = None) -> Any:
-    """A missing value is null, pandas' NaN, or a spreadsheet's empty cell."""
-    value = record.pop(find_key(record, name) or name, None)
-    if isinstance(value, float) and math.isnan(value):
-        return None
-    return if_empty if value == "" else value
-
-
-def _number_as_text(value: Any) -> Any:
-    """18, 18.0 and "18" are one answer, stored by different programs."""
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        return str(int(value))
-    return str(value) if isinstance(value, int | float | Decimal) and not isinstance(value, bool) else value
-
-
-def _decode(text: str, column: str) -> Any:
-    """A cell that holds JSON, or the Python literal that pandas writes in its place."""
-    try:
-        try:
-            value = json.loads(text)
-        except json.JSONDecodeError:
-            # numpy prints a line break between an array's items and no comma. Those inside strings are escaped.
-            literal = text.strip().replace("}\n {", "}, {")
-            value = ast.literal_eval(f"({literal})")  # Without parentheses, words after a # would pass as a comment.
-    except (RecursionError, MemoryError):
-        raise BadRow(TOO_DEEP) from None
-    except (ValueError, SyntaxError, TypeError):
-        raise BadRow(f"{column!r} is not valid JSON: {preview(text)}") from None
-    check_nesting(value)
-    return value
-
-
-def _object(value: Any, column: str) -> Record:
-    if isinstance(value, str):
-        value = _decode(value, column)
-    if not isinstance(value, dict | None):
-        raise BadRow(f"{column!r} must be an object, not {preview(value)}")
-    return dict(value or {})
 
 
 def _messages(prompt: Any) -> list[Record]:
@@ -159,8 +116,8 @@ def _message(turn: Any) -> Record:
     if not isinstance(turn, dict) or not (find_key(turn, "content") or turn.get("tool_calls")):
         raise BadRow(f"a message needs a role and content, but this is {preview(turn)}")
     rest = dict(turn)
-    role = _pop(rest, "role")
-    content = _pop(rest, "content")
+    role = pop_cell(rest, "role")
+    content = pop_cell(rest, "content")
     if not isinstance(role, str):
         raise BadRow(f"a message has no role: {preview(turn)}")
     if content is None:
@@ -168,10 +125,10 @@ def _message(turn: Any) -> Record:
     elif isinstance(content, list):
         parts = content
     else:
-        parts = [_number_as_text(content)]
+        parts = [number_as_text(content)]
     # Parquet gives every message the keys of every other, as nulls, and templates test for keys.
     others = {key: value for key, value in rest.items() if value is not None}
-    calls = _tool_calls(others.pop("tool_calls", None))
+    calls = list(map(_tool_call, as_list(others.pop("tool_calls", None) or None, "tool_calls")))
     if calls:
         others["tool_calls"] = calls
     if others.get("images"):
@@ -182,21 +139,13 @@ def _message(turn: Any) -> Record:
     return {"role": role.strip().lower(), "content": "".join(parts) if is_text else parts, **others}
 
 
-def _tool_calls(calls: Any) -> list[Record]:
-    if isinstance(calls, str) and calls:
-        calls = _decode(calls, "tool_calls")
-    if calls and not isinstance(calls, list):
-        raise BadRow(f"'tool_calls' must be a list, not {preview(calls)}")
-    return list(map(_tool_call, calls or ()))
-
-
 def _tool_call(call: Any) -> Record:
     """OpenAI's API writes the arguments as JSON text, and templates read a mapping."""
     if isinstance(call, dict) and "function" in call:
         return call | {"function": _tool_call(call["function"])}
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         raise BadRow(f"a tool call needs a name, but this is {preview(call)}")
-    return call | {"arguments": _object(call.get("arguments") or None, "arguments")}
+    return call | {"arguments": as_object(call.get("arguments") or None, "arguments")}
 
 
 def _part_text(part: Any) -> str:

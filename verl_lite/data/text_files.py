@@ -137,7 +137,8 @@ def _find_header(top: list[str], usual_separator: str, prompt_key: str) -> tuple
     if not header[0]:
         raise BadRow(
             f"none of the first {HEADER_SEARCH_LINES} lines is a header with a column {prompt_key!r}; the "
-            f"file starts with {preview(''.join(top).strip())}. Set data.prompt_key to the column of prompts"
+            f"file starts with {preview(''.join(top).strip())}. Set data.prompt_key to the column of prompts. "
+            "To fine-tune, set data.response_key too, or else data.messages_key"
         )
     repeated = [name for name, count in Counter(header[2]).items() if name and count > 1]
     if repeated:

@@ -7,6 +7,7 @@ from typing import Any
 
 from verl_lite.config.multi_turn import MULTI_TURN, MultiTurnConfig
 from verl_lite.config.schema import Config
+from verl_lite.data.cells import read_cell
 from verl_lite.data.processor import processor_of
 from verl_lite.data.prompts import Prompt
 from verl_lite.data.records import BadRow
@@ -80,7 +81,7 @@ def check_rows(setup: AgentSetup, prompts: Iterable[Prompt]) -> None:
     with_tools = 0
     key = f"{MULTI_TURN}.environment"
     for prompt in prompts:
-        loop = prompt.columns.get("agent_name")
+        loop = read_cell(prompt.columns, "agent_name")
         if isinstance(loop, str) and loop not in VERLS_LOOPS and not setup.settings.agent.is_on:
             raise DataError(
                 f"{prompt.origin} names the agent loop {loop!r}, and verl's custom loops are not supported. "

@@ -1,6 +1,7 @@
 """Supervised fine-tuning, on the trainer's own workers, loop and checkpoints.
 
 keys.py           From the keys of verl's SFT trainers to ours
-conversations.py  From a row to the tokens and the mask that an episode would have left
+rows.py           From a row's cells to a conversation
+conversations.py  From a conversation to the tokens and the mask that an episode would have left
 trainer.py        The pre-flight and the step
 """

@@ -3,11 +3,9 @@
 A conversation is kept as a `Prompt`. Its `ids` are all its tokens, and its `ground_truth` lists the spans to train.
 """
 
-import json
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,24 +13,21 @@ import numpy as np
 from verl_lite.batch import Context
 from verl_lite.config.multi_turn import MULTI_TURN
 from verl_lite.config.schema import Config
-from verl_lite.data.messages import PLACEHOLDER, pictures_in
 from verl_lite.data.processor import processor_of
 from verl_lite.data.prompts import Prompt, name_rows
-from verl_lite.data.records import BadRow, Place, Record, find_key, logger, preview
-from verl_lite.data.rows import Row, parse_row
+from verl_lite.data.records import BadRow, Place, Record, logger
 from verl_lite.data.tokenize import MAX_PROMPT_CHARS
 from verl_lite.errors import DataError
-from verl_lite.tools.calls import Catalog, Message, Schema
+from verl_lite.sft.rows import is_trained, read_conversation, read_dumped_tokens, read_score
+from verl_lite.tools.calls import Catalog, Message
 from verl_lite.tools.request_template import RequestTemplate
-
-DUMP_COLUMNS = ("prompt_ids", "response_ids", "response_mask")
 
 
 class ConversationReader:
     def __init__(self, config: Config, tokenizer: Any, catalog: Catalog, stop_tokens: tuple[int, ...]) -> None:
         self._config = config
         self._settings = config.sft
-        self._data = config.data.model_copy(update={"prompt_key": config.sft.messages_key})
+        self._data = config.data
         self._tokenizer = tokenizer
         self._catalog = catalog
         self._stop_tokens = stop_tokens
@@ -62,34 +57,26 @@ class ConversationReader:
     def _scores_enough(self, record: Record) -> bool:
         if self._settings.min_score is None:
             return True
-        column = find_key(record, "score")
-        if column is None:
-            raise BadRow("data.min_score is set, but it has no column 'score'")
-        try:
-            return record[column] not in (None, "") and float(record[column]) >= self._settings.min_score
-        except (TypeError, ValueError):
-            raise BadRow(f"its score {preview(record[column])} is no number") from None
+        score = read_score(record)
+        return score is not None and score >= self._settings.min_score
 
     def _from_dump(self, record: Record) -> tuple[Context, np.ndarray] | None:
         """A line of a run's dump has the very tokens that were sampled. They serve if the tokenizer is that run's."""
-        if not all(record.get(name) for name in DUMP_COLUMNS):
+        dumped = read_dumped_tokens(record)
+        if dumped is None:
             return None
-        if any(PLACEHOLDER in str(message.get("content")) for message in record.get("messages") or ()):
-            raise BadRow("it is a dump's line with a picture, and dumps hold no pictures")
-        prompt, response, mask = (record[name] for name in DUMP_COLUMNS)
-        is_known = max(prompt) < len(self._tokenizer)
-        if not is_known or self._tokenizer.decode(prompt, skip_special_tokens=True) != record.get("input"):
+        tokens = dumped.prompt + dumped.response
+        if max(tokens) >= len(self._tokenizer):
             return None
-        return Context(np.array(prompt + response, np.int32)), np.array([0] * len(prompt) + mask, bool)
+        if self._tokenizer.decode(dumped.prompt, skip_special_tokens=True) != dumped.prompt_text:
+            return None
+        return Context(np.array(tokens, np.int32)), np.array([0] * len(dumped.prompt) + dumped.mask, bool)
 
     def _from_messages(self, record: Record, place: Place) -> tuple[Context, np.ndarray]:
-        if {".json", ".jsonl", ".ndjson"}.isdisjoint(Path(place.file.lower()).suffixes):  # In JSON, a null is meant.
-            record = self._without_added_nulls(record)
-        row = self._row_of(record, place)
-        messages = row.messages
-        thinks = record.get(self._settings.enable_thinking_key)
-        template = self._template(self._settings.enable_thinking_default if thinks is None else bool(thinks))
-        schemas = _schemas_in(record.get(self._settings.tools_key)) or template.schemas_for(row)
+        conversation = read_conversation(record, place, self._config)
+        messages = conversation.row.messages
+        template = self._template(conversation.thinks)
+        schemas = conversation.schemas or template.schemas_for(conversation.row)
         turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         if not turns or not turns[0]:
             raise BadRow("it has nothing to train: no assistant's message follows a prompt")
@@ -103,41 +90,15 @@ class ConversationReader:
         for at, next_at in pairwise([*turns, len(messages)]):
             written = template.written_turn(messages[at], schemas)
             is_last = at == turns[-1]
-            if is_last and record.get("finish_reason") == "length":  # That reply never ended.
+            if is_last and conversation.was_cut_off:
                 written = written[:-1]
-            pieces.append((written, messages[at].get("weight", 1) != 0))
+            pieces.append((written, is_trained(messages[at])))
             if not is_last:
                 following = _with_tool_names(messages[at + 1 : next_at], messages[at])
                 pieces.append((template.after_reply(written[-1], following, schemas), False))
         tokens = [token for piece, _ in pieces for token in piece]
-        mask = np.concatenate([np.full(len(piece), is_trained) for piece, is_trained in pieces])
+        mask = np.concatenate([np.full(len(piece), trains) for piece, trains in pieces])
         return Context(np.array(tokens, np.int32), template.media_in(tokens, messages[: turns[-1]])), mask
-
-    def _without_added_nulls(self, record: Record) -> Record:
-        """Parquet gives each call the arguments of all the others, as nulls, and each tool their parameters."""
-        cleaned = {self._settings.tools_key: _without_nulls(record.get(self._settings.tools_key))}
-        messages = record.get(self._settings.messages_key)
-        if isinstance(messages, list) and all(isinstance(one, dict) for one in messages):
-            with_calls = [one | {"tool_calls": _without_nulls(one.get("tool_calls"))} for one in messages]
-            cleaned[self._settings.messages_key] = with_calls
-        return record | cleaned
-
-    def _row_of(self, record: Record, place: Place) -> Row:
-        settings = self._settings
-        if settings.response_key:
-            prompt = _cell(record, self._config.data.prompt_key, settings.prompt_dict_keys)
-            reply = _cell(record, settings.response_key, settings.response_dict_keys)
-            messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-            record = record | {settings.messages_key: [*messages, {"role": "assistant", "content": reply}]}
-        elif find_key(record, settings.messages_key) is None:
-            raise BadRow(
-                f"it has no column {settings.messages_key!r}, only {preview(list(record))}. Set data.messages_key, or "
-                "data.prompt_key and data.response_key"
-            )
-        row = parse_row(record, self._data, place.folder)
-        if pictures_in(message for message in row.messages if message["role"] == "assistant"):
-            raise BadRow("an assistant's message holds a picture")
-        return row
 
     def _new_template(self, thinks: bool | None) -> RequestTemplate:
         kwargs = self._data.apply_chat_template_kwargs | ({} if thinks is None else {"enable_thinking": thinks})
@@ -169,31 +130,6 @@ def _as_prompt(context: Context, mask: np.ndarray, place: Place) -> Prompt:
     media = tuple(item for item in context.media if item.stop <= edges[-1])
     spans = edges.reshape(-1, 2).tolist()
     return Prompt([], False, "", spans, {}, False, {}, context.tokens[: edges[-1]], str(place), media)
-
-
-def _cell(record: Record, column: str, inner_keys: list[str] | None) -> Any:
-    value: Any = record
-    for name in (column, *(inner_keys or ())):
-        if not isinstance(value, dict) or value.get(name) in (None, ""):
-            raise BadRow(f"it has no {name!r}, only {preview(list(value) if isinstance(value, dict) else value)}")
-        value = value[name]
-    return value
-
-
-def _schemas_in(cell: Any) -> list[Schema]:
-    try:
-        tools = json.loads(cell) if cell and isinstance(cell, str) else cell or []
-    except ValueError:
-        raise BadRow(f"its tools are not valid JSON: {preview(cell)}") from None
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise BadRow(f"its tools must be a list of schemas, not {preview(cell)}")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _with_tool_names(messages: list[Message], turn: Message) -> list[Message]:

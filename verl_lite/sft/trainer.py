@@ -114,6 +114,8 @@ def _load_inputs(config: Config, _: tuple[Function, ...]) -> Inputs:
     catalog = read_catalog(config) if config.actor_rollout_ref.rollout.multi_turn.has_tools else Catalog({})
     reader = ConversationReader(config, tokenizer, catalog, stop_tokens(actor, tokenizer))
     data = config.data
+    if not config.sft.response_key:  # A table's header is found by the name of this column.
+        data = data.model_copy(update={"prompt_key": config.sft.messages_key})
 
     def load(split: str, files: list[str] | None, max_samples: int) -> PromptSet:
         if not files:

@@ -14,6 +14,7 @@ import numpy as np
 
 from verl_lite.config.multi_turn import MultiTurnConfig
 from verl_lite.config.schema import DataConfig
+from verl_lite.data.cells import read_cell
 from verl_lite.data.messages import content_of, parts_of, with_texts_changed
 from verl_lite.data.processor import Processor
 from verl_lite.data.records import BadRow
@@ -67,7 +68,7 @@ class ChatTemplate(PromptEncoder):
         }
 
     def schemas_for(self, row: Row) -> list[Schema]:
-        if row.columns.get("agent_name") == "single_turn_agent":
+        if read_cell(row.columns, "agent_name") == "single_turn_agent":
             return []
         of_its_environment = self._catalog.environment_schemas.get(environment_of(row, self._settings) or "", {})
         offered = self._catalog.schemas | of_its_environment
