@@ -25,6 +25,11 @@ def agent(base_url, api_key, messages, does=None, returns=None, level=None):
     while does == "goes on":
         messages += [reply, {"role": "user", "content": "More. " * 20}]
         reply = ask(base_url, api_key, messages)
+    if does == "raises late":
+        try:
+            ask(base_url, api_key, [{"role": "user", "content": "More. " * 9000}])
+        finally:
+            ask(base_url, api_key, messages)
     if does == "hangs":
         time.sleep(600)
     if does == "raises":
@@ -79,4 +84,5 @@ if __name__ == "__main__":
         sys.exit("It broke.")
     print(answer)
     if row["ground_truth"]:
-        print(json.dumps({"score": answer == row["ground_truth"], "words": 1}))
+        score = json.dumps({"score": answer == row["ground_truth"], "words": 1})
+        Path(os.environ["VERL_LITE_SCORE"]).write_text(answer if row["ground_truth"] == "as said" else score)

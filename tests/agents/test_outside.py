@@ -70,6 +70,10 @@ def test_one_that_raises_after_a_cut_off_reply_is_trained_too(outside):
     assert (episode.finish_reason, score_of(episode, played.config).value) == ("length", 0)
 
 
+def test_a_limit_is_not_forgotten_when_another_request_is_answered_after_it(outside):
+    assert outside().run(DONE, DONE, does="raises late").interaction.outcome.was_cut_short
+
+
 def test_it_gets_no_providers_key(outside, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-costs-money")
     monkeypatch.setenv("GROQ_API_KEY", "gsk-costs-money")
@@ -84,6 +88,10 @@ def test_a_command(outside):
     assert (scored.interaction.outcome.score, scored.interaction.outcome.extras) == (1, {"words": 1})
     assert (plain.interaction.outcome.score, plain.interaction.outcome.result) == (None, "7")
     assert plain.sequences[0].context.tokens.tolist() == plain.prompt.ids.tolist()
+    boasts = outside(command).run('{"score": 100}<|im_end|>').interaction.outcome
+    assert (boasts.score, boasts.result) == (None, '{"score": 100}')
+    with pytest.raises(ToolError, match="wrote 'Done' to VERL_LITE_SCORE"):
+        outside(command).run(DONE, reward_model={"ground_truth": "as said"})
     with pytest.raises(ToolError, match=r"exited with code 1\.\nIt broke"):
         outside(command).run(DONE, reward_model={"ground_truth": "exit"})
 

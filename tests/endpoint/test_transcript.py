@@ -1,13 +1,15 @@
 """What is trained is what was sampled, once, in the context that was sent."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import openai
 import pytest
 
 from tests.agents.chat import END, call
 from tests.agents.scripted import FAMILIES
-from tests.endpoint.test_apis import QUESTION, TOOLS
+from tests.endpoint.test_apis import FUNCTION, PARAMETERS, QUESTION, TOOLS
 from tests.runs import wait_until
 from verl_lite.utils import redaction
 
@@ -81,10 +83,72 @@ def test_a_template_without_tools_refuses_them_or_shows_them_in_the_system_messa
     assert f"{call('double', a=2)}{END}\n<|im_start|>user\n4{END}" in served.context(1)
 
 
-def test_a_broken_call_stays_text(serve):
-    broken = '<tool_call>{"name": "double", "arguments": {"a": }</tool_call>'
+@pytest.mark.parametrize("value", ["", r'"\ud83d"}'], ids=["cut", "half of a character"])
+def test_a_broken_call_stays_text(value, serve):
+    broken = '<tool_call>{"name": "double", "arguments": {"a": ' + value + "}</tool_call>"
     choice = serve(broken + END).chat([QUESTION], tools=TOOLS)
     assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (broken, None, "stop")
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "answer"),
+    [
+        ("", "It is 4.\n<thinking>2 + 2</thinking>"),
+        ("<think>Hm.</think>", "Wrap it in a <think> tag."),
+        ("<think>Hm.</think>", "Use text.split('</think>')[-1]."),
+        ("Hm.</think>", "Use text.split('</think>')[-1]."),
+    ],
+)
+def test_only_reasoning_that_opens_a_turn_is_split_off(reasoning, answer, serve):
+    message = serve(reasoning + answer + END).chat([QUESTION]).message
+    assert (getattr(message, "reasoning_content", None) or "", message.content) == ("Hm." * bool(reasoning), answer)
+
+
+@pytest.mark.parametrize("api", ["chat", "responses", "anthropic"])
+def test_results_that_come_in_another_order_follow_their_calls(api, serve):
+    served = serve(call("double", a=1) + call("double", a=3) + END, "Done")
+    if api == "chat":
+        first = served.chat([QUESTION], tools=TOOLS).message
+        results = [
+            said(text, "tool") | {"tool_call_id": one.id} for one, text in zip(first.tool_calls, "26", strict=True)
+        ]
+        served.chat([QUESTION, first, *results[::-1]], tools=TOOLS)
+    elif api == "responses":
+        ask = partial(served.openai.responses.create, model="any", tools=[{"type": "function", **FUNCTION}])
+        first = ask(input=[QUESTION])
+        results = [
+            {"type": "function_call_output", "call_id": one.call_id, "output": text}
+            for one, text in zip(first.output, "26", strict=True)
+        ]
+        ask(input=results[::-1], previous_response_id=first.id)
+    else:
+        tools = [{"name": "double", "input_schema": PARAMETERS}]
+        ask = partial(served.anthropic.messages.create, model="any", max_tokens=500, tools=tools)
+        first = ask(messages=[QUESTION])
+        results = [
+            {"type": "tool_result", "tool_use_id": one.id, "content": text}
+            for one, text in zip(first.content, "26", strict=True)
+        ]
+        ask(messages=[QUESTION, said(first.content), said(results[::-1], "user")])
+    assert re.findall(r"<tool_response>\n(\d)", served.context()) == ["2", "6"] and served.chain_lengths == [2]
+
+
+def test_text_parts_stay_apart_and_a_failed_call_says_so(serve):
+    served = serve("Done")
+    parts = [{"type": "text", "text": text} for text in ("12", "7")]
+    made = {"type": "tool_use", "id": "a", "name": "double", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": parts, "is_error": True}
+    messages = [said(parts, "user"), said([made]), said([result], "user")]
+    served.anthropic.messages.create(model="any", max_tokens=9, messages=messages)
+    assert "user\n12\n7<" in served.context() and "<tool_response>\nError: 12\n7\n<" in served.context()
+
+
+def test_the_model_sees_the_fields_of_a_nested_schema(serve):
+    served = serve("Done", family="gptoss")
+    place = {"type": "object", "properties": {"town": {"type": "string"}}}
+    parameters = {"type": "object", "properties": {"place": {"$ref": "#/$defs/Place"}}, "$defs": {"Place": place}}
+    served.chat([QUESTION], tools=[{"type": "function", "function": FUNCTION | {"parameters": parameters}}])
+    assert "town" in served.context()
 
 
 @pytest.mark.parametrize(("sent_back", "chain_lengths"), [("x = 1", [1, 1]), ("x = 1</code>", [2])])

@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from verl_lite.data.messages import Part
 from verl_lite.data.records import preview
 from verl_lite.endpoint.exchange import (
     CONTEXT_IS_FULL,
@@ -45,6 +44,7 @@ class _Block(ContentPart):
     input: dict[str, Any] | None = None
     tool_use_id: str | None = None
     content: str | list[ContentPart] | None = None
+    is_error: bool | None = None
 
 
 class _Message(Wire):
@@ -82,6 +82,8 @@ def read_request(body: bytes, max_pixels: int) -> ChatRequest:
     ignored = request.ignored_fields(HARMLESS)
     if choice not in ("auto", "none"):
         ignored += ("tool_choice",)
+    if (request.tool_choice or {}).get("disable_parallel_tool_use"):
+        ignored += ("tool_choice.disable_parallel_tool_use",)
     return ChatRequest(
         messages=messages.all,
         tools=[tool_schema(tool.name, tool.description, tool.input_schema) for tool in request.tools or ()],
@@ -149,13 +151,13 @@ def _add(message: _Message, messages: Messages) -> None:
     for block in blocks:
         if block.type not in known:
             raise unsupported("messages", f"a block of the type {preview(block.type)} from the {message.role}")
-    parts: list[Part] = []
-    for part in messages.parts([block for block in blocks if block.type in ("text", "image")], "messages"):
-        follows_text = isinstance(part, str) and parts and isinstance(parts[-1], str)
-        parts += ["\n", part] if follows_text else [part]
+    parts = messages.parts([block for block in blocks if block.type in ("text", "image")], "messages")
     results = [block for block in blocks if block.type == "tool_result"]
     for block in results:
-        messages.add_result(block.tool_use_id, *messages.parts(block.content, "messages"))
+        result = messages.parts(block.content, "messages")
+        if block.is_error and not (result and str(result[0]).startswith("Error")):
+            result.insert(0, "Error: ")
+        messages.add_result(block.tool_use_id, *result)
     if parts or not results:
         messages.add(message.role, *parts)
     for block in blocks:

@@ -11,6 +11,7 @@ from verl_lite.data.messages import Part, content_of
 from verl_lite.data.picture_sources import PART_TYPES, embedded_picture
 from verl_lite.data.records import BadRow, check_nesting, preview
 from verl_lite.tools.calls import Message, Schema
+from verl_lite.tools.schemas import SchemaError, with_references_inlined
 from verl_lite.utils.pictures import BadPicture, Picture
 
 CONTEXT_IS_FULL = "context_length_exceeded"
@@ -124,7 +125,7 @@ def text_of(content: str | Sequence[ContentPart] | None, param: str) -> str:
     for part in content:
         if part.type not in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
             raise unsupported(param, f"content of the type {preview(part.type)} here")
-    return "".join(part.text for part in content)
+    return "\n".join(part.text for part in content)
 
 
 def _picture_of(part: ContentPart, max_pixels: int, param: str) -> Picture:
@@ -145,6 +146,10 @@ def tool_schema(name: str, description: str | None, parameters: dict[str, Any] |
     if not isinstance(properties, dict) or not all(isinstance(one, dict | bool) for one in properties.values()):
         raise ApiError(f"The properties of the tool {preview(name)} must be an object of schemas.", param="tools")
     _refuse_deep_nesting(parameters, "tools")
+    try:
+        parameters = with_references_inlined(parameters)
+    except SchemaError as error:
+        raise ApiError(f"The schema of the tool {name} {error}.", param="tools") from None
     return {"type": "function", "function": {"name": name, "description": description or "", "parameters": parameters}}
 
 
@@ -153,25 +158,34 @@ class Messages:
     """Builds a conversation in the form that chat templates read.
 
     Clients rewrite the ids of calls, the spelling of their arguments, and None for no text. So ids are left out,
-    arguments are parsed, and a result names its tool.
+    arguments are parsed, and a result names its tool. Templates pair results with calls by their order alone.
     """
 
     max_pixels: int = 0
     all: list[Message] = field(default_factory=list)
-    _tool_of_call: dict[str, str] = field(default_factory=dict)
+    _calls: dict[str, tuple[int, str]] = field(
+        default_factory=dict
+    )  # By id, each one's place in its turn and its tool.
+    _answered_places: list[int] = field(default_factory=list)  # For each of the results with which `all` ends.
 
     def parts(self, content: str | Sequence[ContentPart] | None, param: str) -> list[Part]:
         if content is None or isinstance(content, str):
             return [content or ""]
-        return [
-            _picture_of(part, self.max_pixels, param) if part.type in PART_TYPES else text_of([part], param)
-            for part in content
-        ]
+        parts: list[Part] = []
+        for part in content:
+            if part.type in PART_TYPES:
+                parts.append(_picture_of(part, self.max_pixels, param))
+                continue
+            if parts and isinstance(parts[-1], str):
+                parts.append("\n")
+            parts.append(text_of([part], param))
+        return parts
 
     def add(self, role: str, *parts: Part) -> None:
         if role != "user" and not all(isinstance(part, str) for part in parts):
             raise unsupported("messages", f"a picture from the {role}")
         self.all.append({"role": "system" if role == "developer" else role, **content_of(parts)})
+        self._answered_places.clear()
 
     def add_reasoning(self, reasoning: str | None) -> None:
         """For the last message, which is the assistant's."""
@@ -180,15 +194,18 @@ class Messages:
 
     def add_call(self, call_id: str | None, name: str, arguments: str | dict[str, Any] | None) -> None:
         """For the last message, which is the assistant's."""
-        self._tool_of_call[call_id or ""] = name
-        call = {"type": "function", "function": {"name": name, "arguments": _parsed(arguments, name)}}
-        self.all[-1].setdefault("tool_calls", []).append(call)
+        calls = self.all[-1].setdefault("tool_calls", [])
+        self._calls[call_id or ""] = len(calls), name
+        calls.append({"type": "function", "function": {"name": name, "arguments": _parsed(arguments, name)}})
 
     def add_result(self, call_id: str | None, *parts: Part) -> None:
         """With `previous_response_id` the call is in another request, and the transcript finds it by this id."""
         call_id = call_id or ""
-        tool = {"name": self._tool_of_call[call_id]} if call_id in self._tool_of_call else {"tool_call_id": call_id}
-        self.all.append({"role": "tool", **content_of(parts), **tool})
+        place, name = self._calls.get(call_id, (len(self._calls), None))
+        tool = {"tool_call_id": call_id} if name is None else {"name": name}
+        later_results = sum(other > place for other in self._answered_places)
+        self.all.insert(len(self.all) - later_results, {"role": "tool", **content_of(parts), **tool})
+        self._answered_places.append(place)
 
 
 def message_of(reply: Reply, more_content: str = "") -> Message:

@@ -91,7 +91,7 @@ class Endpoint:
                 answering.cancel()
         except ApiError as error:
             if transcript:
-                transcript.last_refusal = error
+                transcript.note_refusal(error)
             return _refusal(api, error)
         transcript.note_delivery(turn)
         return web.json_response(api.write_reply(turn.reply))

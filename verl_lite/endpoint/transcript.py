@@ -6,6 +6,7 @@ import json
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from itertools import takewhile
 from uuid import uuid4
 
 import numpy as np
@@ -19,7 +20,6 @@ from verl_lite.rollout.interface import Completion, Generate
 from verl_lite.tools.calls import UNKNOWN, Message, Schema
 from verl_lite.tools.parsers import ParsedTurn
 from verl_lite.tools.request_template import RequestTemplate
-from verl_lite.tools.schemas import SchemaError, parameters_of
 from verl_lite.tools.setup import AgentSetup
 
 # From a turn's text after its reasoning, and the tools, to its calls. A user's parser runs in another process.
@@ -52,6 +52,7 @@ class Transcript:
         self._parse = parse
         self.turns: list[Turn] = []
         self.last_refusal: ApiError | None = None
+        self.refusal_codes: set[str | None] = set()
         self.failure: Exception | None = None
         self._by_history: dict[bytes, Turn] = {}
         self._by_id: dict[str, Turn] = {}
@@ -105,6 +106,10 @@ class Transcript:
         if turn.history:
             self._by_history[turn.history] = turn
 
+    def note_refusal(self, error: ApiError) -> None:
+        self.last_refusal = error
+        self.refusal_codes.add(error.code)
+
     def count_tokens(self, request: ChatRequest) -> int:
         messages = self._whole_conversation(request)
         return len(self._lead(request, messages, _histories(request.tools, messages)).context())
@@ -137,7 +142,7 @@ class Transcript:
 
         messages = [{"role": "system", "content": request.instructions}] if request.instructions else []
         messages += earlier
-        for message in request.messages:
+        for message in _in_order_of_calls(request.messages, list(tool_of_call)):
             if "tool_call_id" in message:
                 name = tool_of_call.get(message["tool_call_id"], UNKNOWN)
                 message = {"role": "tool", "name": name, **content_of(parts_of(message))}
@@ -171,11 +176,6 @@ class Transcript:
         why_no_tools = self._rules.setup.why_no_tools
         if why_no_tools and (tools or any(one["role"] == "tool" or "tool_calls" in one for one in messages)):
             raise ApiError(why_no_tools, code="unsupported_parameter", param="tools")
-        for tool in tools:
-            try:
-                parameters_of(tool)
-            except SchemaError as error:
-                raise ApiError(f"The schema of the tool {tool['function']['name']} {error}.", param="tools") from None
 
     def _context_is_full(self, tokens: int | str) -> ApiError:
         message = (
@@ -247,6 +247,13 @@ class Transcript:
             output_tokens=len(completion.tokens),
         )
         return reply, written[end:]
+
+
+def _in_order_of_calls(messages: list[Message], call_ids: list[str]) -> list[Message]:
+    """Sorts the results with which a request answers the calls of its previous response."""
+    results = list(takewhile(lambda message: message.get("tool_call_id") in call_ids, messages))
+    results.sort(key=lambda result: call_ids.index(result["tool_call_id"]))
+    return results + messages[len(results) :]
 
 
 def _histories(tools: list[Schema], messages: list[Message]) -> list[bytes]:

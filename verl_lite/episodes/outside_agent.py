@@ -85,14 +85,14 @@ class OutsideAgent:
             outcome: AgentOutcome = running.result()
         except EpisodeError as error:
             has_raised = error.cause and error.cause.has_raised
-            # Some frameworks raise for a reply that was cut off, as openai-agents does.
-            was_cut_off = transcript.turns and transcript.turns[-1].reply.ending == "length"
-            if not (has_raised and (was_cut_off or _limit_reached(transcript))):
+            if not (has_raised and _has_met_a_limit(transcript)):
                 raise
-            if was_cut_off and not self._has_warned_of_raising:  # It may be a fault of the agent's after all.
+            # Unless its last request was refused, it may be a fault of the agent's after all.
+            if not (_limit_reached(transcript) or self._has_warned_of_raising):
                 self._has_warned_of_raising = True
                 log.warning(
-                    f"After a reply that was cut off, such episodes train with no score of the agent's. {error}"
+                    "Where a reply was cut off or a request met a limit, an agent that raises is trained with no "
+                    f"score of its own. {error}"
                 )
             return AgentOutcome(score=None, extras={}, result=None, was_cut_short=True)
         return outcome
@@ -125,6 +125,12 @@ class OutsideAgent:
 
 def _limit_reached(transcript: Transcript) -> Ending | None:
     return LIMITS.get(transcript.last_refusal.code) if transcript.last_refusal else None
+
+
+def _has_met_a_limit(transcript: Transcript) -> bool:
+    """With requests side by side, it need not have been the last. openai-agents raises for a reply that was cut off."""
+    was_cut_off = any(chain[-1].reply.ending == "length" for chain in chains(transcript.turns))
+    return was_cut_off or not transcript.refusal_codes.isdisjoint(LIMITS)
 
 
 def _sequence(chain: list[Turn]) -> TokenSequence:

@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 
 from verl_lite.config.multi_turn import MULTI_TURN, AgentConfig
 from verl_lite.data.columns import find_column
+from verl_lite.data.records import preview
 from verl_lite.reward.results import plain, read_result
 from verl_lite.supervisor.calls import UnusableProgramError
 from verl_lite.supervisor.imports import absolute_source, import_source
@@ -122,6 +123,7 @@ class _Finished:
     exit_code: int
     output: str
     errors: str
+    score: str | None
 
 
 class CommandAgent:
@@ -142,11 +144,9 @@ class CommandAgent:
             finished = await self._run(task, Path(folder))
         if finished.exit_code:
             raise ChildProcessError(f"The command exited with code {finished.exit_code}.\n{finished.errors}")
-        with contextlib.suppress(ValueError, RecursionError):
-            last_line = json.loads(finished.output.rpartition("\n")[2])
-            if isinstance(last_line, dict) and "score" in last_line:
-                return last_line
-        return finished.output or None
+        if finished.score is None:
+            return finished.output or None
+        return _read_score(finished.score)
 
     async def _run(self, task: AgentTask, folder: Path) -> _Finished:
         """Files take the place of pipes, which a child that outlives the command would keep open."""
@@ -157,6 +157,8 @@ class CommandAgent:
         (folder / "input").write_text(text, encoding="utf-8")
         variables = client_variables(task.base_url, task.api_key, task.model)
         variables["VERL_LITE_ROW"] = str(folder / "row.json")
+        # The output may quote the model, which must never be able to write its own score.
+        variables["VERL_LITE_SCORE"] = str(folder / "score.json")
         with (
             open(folder / "input", "rb") as stdin,
             open(folder / "output", "wb") as stdout,
@@ -171,7 +173,16 @@ class CommandAgent:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
         output = _end_of(folder / "output", LONGEST_OUTPUT_BYTES)
-        return _Finished(exit_code, output, _end_of(folder / "errors", SHOWN_ERROR_BYTES))
+        score = _end_of(folder / "score.json", LONGEST_OUTPUT_BYTES) if (folder / "score.json").exists() else None
+        return _Finished(exit_code, output, _end_of(folder / "errors", SHOWN_ERROR_BYTES), score)
+
+
+def _read_score(text: str) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        score = json.loads(text)
+        if is_number(score) or (isinstance(score, dict) and "score" in score):
+            return score
+    raise BadReturnError(f"it wrote {preview(text)} to VERL_LITE_SCORE, and not a number or a JSON object with a score")
 
 
 def _end_of(path: Path, most_bytes: int) -> str:

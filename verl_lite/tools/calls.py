@@ -1,5 +1,6 @@
 """What passes between an episode and the process that runs its tools."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +36,10 @@ class ToolCall:
             check_nesting(arguments)
         except BadRow as error:
             return cls(name, error=f"The call cannot be made: {error}.")
+        try:
+            json.dumps([name, arguments], ensure_ascii=False, default=str, skipkeys=True).encode()
+        except UnicodeEncodeError:  # No file or HTTP client could take it.
+            return cls(UNKNOWN, error="The call cannot be made: an escape in it is half of a character.")
         return cls(name, arguments)
 
 

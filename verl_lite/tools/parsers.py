@@ -8,7 +8,7 @@ from verl_lite import registry
 from verl_lite.reward.results import plain
 from verl_lite.tools.calls import UNKNOWN, Schema, ToolCall
 from verl_lite.tools.formats import FORMATS, Format
-from verl_lite.tools.reasoning import HEADERS, open_mark, skip_reasoning, without_marks
+from verl_lite.tools.reasoning import HEADERS, end_of_opening_reasoning, open_mark, skip_reasoning, without_marks
 from verl_lite.tools.response_template import apply_response_template
 from verl_lite.tools.schemas import parameters_of
 from verl_lite.tools.syntax import Cursor
@@ -43,7 +43,7 @@ class Parser:
     def split_off_reasoning(self, text: str, before: str) -> tuple[str | None, str]:
         """The turn's reasoning, or None if it has none, and the rest. A mark inside a call's argument is text."""
         opening = FORMATS[self.format].opening if self.is_ours else USUAL_OPENING
-        end, _ = skip_reasoning(text, 0, open_mark(before), opening)
+        end = end_of_opening_reasoning(text, open_mark(before), opening)
         return without_marks(text[:end]) if end else None, text[end:]
 
     def parse(self, text: str, schemas: list[Schema], before: str | None = None) -> ParsedTurn:

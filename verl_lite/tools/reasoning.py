@@ -34,6 +34,20 @@ def skip_reasoning(text: str, start: int, opened: str = "", stop: re.Pattern[str
     return start, len(text)
 
 
+def end_of_opening_reasoning(text: str, opened: str, stop: re.Pattern[str]) -> int:
+    """The end of the reasoning that opens a turn, or 0. A later mark, as in code, is part of the reply."""
+    end, _ = skip_reasoning(text, 0, opened, stop)
+    first = ANY_MARK.search(text, 0, end)
+    if opened in REASONING:
+        return _end_of(text, 0, opened)
+    if opened or not first:
+        return end
+    if first[0] in REASONING:
+        return 0 if text[: first.start()].strip() else _end_of(text, first.end(), first[0])
+    # Where a turn is divided into messages, several of them may be reasoning.
+    return end if first[0] in MARKS else first.end()
+
+
 def split_reply(text: str, before: str) -> tuple[str, str] | None:
     """The reasoning and the reply, without their marks. A turn that has neither marks nor headers gives None."""
     end, _ = skip_reasoning(text, 0, open_mark(before))
