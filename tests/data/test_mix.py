@@ -7,12 +7,19 @@ import numpy as np
 import pytest
 
 from tests.agents.chat import USER_CODE, chat_overrides
-from tests.runs import ROLLOUT, ahead
+from tests.runs import ROLLOUT, VARIED, ahead
 from verl_lite import ConfigError, load_config
 from verl_lite.cli.main import main
+from verl_lite.config.loading import config_to_yaml
+from verl_lite.config.mix import GeneratorConfig
+from verl_lite.config.secrets import shareable
 from verl_lite.data.mix import MixSampler
+from verl_lite.data.sources import generated_rows
 from verl_lite.errors import RefusedError
+from verl_lite.preflight.settle import settle_reward_functions
 from verl_lite.report.page import write_report
+from verl_lite.reward.arguments import RewardRequest
+from verl_lite.reward.pool import RewardPool
 
 CODE = """
 import itertools
@@ -26,6 +33,9 @@ def no_split():
 
 def seven(solution_str):
     return 7 + len(solution_str) / 100
+
+def one(solution_str):
+    return 1
 
 def needs(level):
     return level
@@ -187,3 +197,58 @@ def test_a_bad_mix_is_refused_with_its_place(overrides, message, three):
 def test_each_source_is_tried_with_its_own_rows_and_reward(setting, message, train, three, code):
     with pytest.raises(RefusedError, match=message):
         train(*three, "reward.num_workers=0", f"data.sources.{setting.replace('CODE', str(code))}")
+
+
+def test_a_sources_variables_are_stored_as_references(three, monkeypatch):
+    monkeypatch.setenv("JUDGE", "Zq7-very-private-41")
+    key = "data.sources.x.reward.custom_reward_function.reward_kwargs.api_key"
+    config = load_config([*three, f"{key}=${{oc.env:JUDGE}}"])
+    for stored in (config_to_yaml(config), str(shareable(config))):
+        assert "${oc.env:JUDGE}" in stored and "private" not in stored
+
+
+def test_a_sources_name_makes_no_secret(three):
+    config = load_config([*three, "data.sources.guess_password={train_files: rows.jsonl, prompt_key: question}"])
+    assert shareable(config)["data"]["sources"]["guess_password"]["prompt_key"] == "question"
+
+
+def test_a_source_keeps_the_runs_other_keyword_arguments(three):
+    function = "reward.custom_reward_function"
+    run = f"{function}={{path: a.py, reward_kwargs: {{bonus: 0.2, strict: true}}}}"
+    own = [f"data.sources.x.{function}.reward_kwargs.bonus=0.5", f"data.sources.y.{function}.path=b.py"]
+    configs = load_config([*three, run, *own]).by_source().values()
+    arguments = [one.reward.custom_reward_function.reward_kwargs for one in configs]
+    assert arguments == [{"bonus": 0.5, "strict": True}, {}, {"bonus": 0.2, "strict": True}]
+
+
+def test_each_generator_gets_the_helpers_beside_it(tmp_path):
+    for task in "ab":
+        (tmp_path / task).mkdir()
+        (tmp_path / task / "task_helpers.py").write_text(f"TASK = {task!r}")
+        (tmp_path / task / "rows.py").write_text("from task_helpers import TASK\ndef generate(): yield {'a': TASK}")
+    generators = [GeneratorConfig(path=str(tmp_path / task / "rows.py")) for task in "aba"]
+    assert [next(generated_rows(one, "generator://train"))[1]["a"] for one in generators] == list("aba")
+
+
+def test_a_source_chooses_among_the_functions_from_python_by_name(three):
+    def right(solution_str):
+        return 1
+
+    def brief(solution_str):
+        return 0
+
+    own = "data.sources.x.reward.custom_reward_function={name: [brief, right], weights: [1, 0.1]}"
+    config = settle_reward_functions(load_config([*three, own, "reward.num_workers=0"]), (right, brief))
+    pool = RewardPool(config.by_source()["x"].reward, functions=(right, brief))
+    pool.check({"x"})
+    scoring = pool.submit([RewardRequest("x", "a", None, {}, "a row")])
+    pool.work()
+    assert scoring.result()[0].score == pytest.approx(0.1)
+
+
+def test_gdpo_trains_a_source_that_has_none_of_its_components(train, three, code):
+    """The source z has the components, and no weight at this step."""
+    algorithm = "algorithm={adv_estimator: gdpo, gdpo_reward_keys: [seven]}"
+    components = f"data.sources.z.reward.custom_reward_function={{path: {code}, name: [seven, one]}}"
+    run = train(*three, *VARIED, algorithm, components, "reward.num_workers=0", "trainer.total_training_steps=1")
+    assert run.metrics[-1]["sources/z/prompts"] == 0 and run.metrics[-1]["actor/grad_norm"] > 0

@@ -1,5 +1,6 @@
 """Reward functions over a group, and one that calls a judge as verl's examples do."""
 
+import asyncio
 import time
 
 import aiohttp
@@ -49,3 +50,9 @@ async def compute_score(
 
 def hangs(reward_router_address):
     time.sleep(600)
+
+
+async def keeps_asking(reward_router_address):
+    while True:
+        await ask(reward_router_address, messages=question_about("a"), max_tokens=1)
+        await asyncio.sleep(0.2)

@@ -62,9 +62,10 @@ def test_a_reward_function_gets_the_stock_judges_verdicts(workers, mode, judge, 
     assert len({line["verdict"] for line in lines}) > 1
 
 
-def test_a_function_that_hangs_beside_a_judge_is_named(judge, train):
-    with pytest.raises(RewardError, match=r"(?s)hangs.*reward\.timeout_s"):
-        train(*with_judge(judge), f"{FUNCTION}.name=hangs", "reward.timeout_s=0.5")
+@pytest.mark.parametrize("name", ["hangs", "keeps_asking"])
+def test_a_function_that_hangs_beside_a_judge_is_named(name, judge, train):
+    with pytest.raises(RewardError, match=rf"(?s){name}.*reward\.timeout_s"):
+        train(*with_judge(judge), f"{FUNCTION}.name={name}", "reward.timeout_s=0.5")
 
 
 @pytest.mark.parametrize(

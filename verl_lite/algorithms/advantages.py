@@ -127,7 +127,10 @@ def gdpo(inputs: AdvantageInputs, config: AlgorithmConfig) -> np.ndarray:
     components = [inputs[key].astype(float) for key in config.gdpo_reward_keys or ()] or [inputs.scores]
     parts = np.array([_normalised_in_groups(inputs, config, component) for component in components])
     weights = np.array(config.gdpo_reward_weights or [1.0] * len(parts))
-    return inputs.whiten(weights @ parts)
+
+    # A group to which no component applies, such as another task's in a mix, goes by its score.
+    has_a_component = np.isin(inputs.group, inputs.group[~np.isnan(components).all(axis=0)])
+    return inputs.whiten(np.where(has_a_component, weights @ parts, grpo(inputs, config)))
 
 
 @register_adv_est("grpo_passk")

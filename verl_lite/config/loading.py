@@ -26,7 +26,6 @@ from verl_lite.config.keys import (
     map_strings,
     nest,
     value_in,
-    value_of,
 )
 from verl_lite.config.multi_turn import VERIFIERS_PREFIX
 from verl_lite.config.off_policy import CORRECTION, MODE
@@ -236,6 +235,7 @@ def _references(config: Config, tree: DictConfig) -> References:
     placeholders = Placeholders()
     without_variables = OmegaConf.create(map_strings(settings, placeholders.insert) | placeholders.as_settings())
     OmegaConf.copy_cache(tree, without_variables)  # `${now:...}` keeps its time.
+    loaded = config.model_dump()
     by_key = {}
     for key in FIELDS:
         written = value_in(settings, key)
@@ -249,7 +249,7 @@ def _references(config: Config, tree: DictConfig) -> References:
             # A resolver may need the variable's value, as in `${oc.decode:${other.key}}`. Then all stays as written.
             if _fill_in(partly_filled, tree) == value:
                 written = partly_filled
-        by_key[key] = written, value_of(config, key)
+        by_key[key] = written, value_in(loaded, key)
     return References(by_key)
 
 

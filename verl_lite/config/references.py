@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf.grammar_parser import parse
 
-from verl_lite.config.keys import map_strings, value_in, value_of
+from verl_lite.config.keys import map_strings, value_in
 from verl_lite.config.schema import Config
 
 VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
@@ -49,10 +49,11 @@ def escape(text: str) -> str:
 
 def unresolved(config: Config) -> dict[str, Any]:
     """Every key, as OmegaConf reads it back. A value that was replaced after loading has lost its reference."""
-    tree = map_strings(config.model_dump(), escape)
+    present = config.model_dump()
+    tree = map_strings(present, escape)
     for key, (written, loaded) in config.references.by_key.items():
         section, _, name = key.rpartition(".")
-        value_in(tree, section)[name] = _as_written(value_of(config, key), loaded, written)
+        value_in(tree, section)[name] = _as_written(value_in(present, key), loaded, written)
     return tree
 
 

@@ -1,6 +1,7 @@
 """The typed config. Names and defaults are verl 0.9.1's wherever verl has the key."""
 
 from datetime import date
+from operator import attrgetter
 from typing import Annotated, Any, Literal
 
 from pydantic import field_validator
@@ -313,7 +314,11 @@ class Config(Section):
             return {"": self}
         configs = {}
         for name, source in self.data.sources.items():
-            values = {"data.sources": {}, "data.default_data_source": name} | source.overrides()
+            values: dict[str, Any] = {"data.sources": {}, "data.default_data_source": name}
+            for dotted, value in source.overrides().items():
+                inherited = attrgetter(dotted)(self)
+                adds_arguments = value and isinstance(inherited, dict)
+                values[dotted] = inherited | value if adds_arguments else value
             if source.max_response_length:
                 limit = min(source.max_response_length, self.reward.reward_kwargs.max_resp_len)
                 values["reward.reward_kwargs.max_resp_len"] = limit

@@ -25,6 +25,7 @@ ORDINARY_NAME = re.compile(
     r"|first|last|next|per|max|min|num|prompt|answer|response|label|score|reward|fn|sort|cache)_(token|key)s?$"
 )
 MODEL_TOKEN = re.compile(r"\W.*\W|\W*[^\W\d]{0,10}\W*|-?[\d.]{1,7}")  # Such as `</think>`, `Yes` or an id.
+SOURCE_OF_A_MIX = re.compile(r"^\.?data\.sources\.[^.]+")  # A task may be called guess_password.
 URL_USER = re.compile(r"://([^\s/:@]*)(?::([^\s/]+))?@")
 URL_PARAMETER = re.compile(r"[?&;]([\w.-]+)=([^\s&#;]+)")
 WELL_KNOWN = re.compile(r"(?<=\bBearer )[\w.~+/=-]{8,}|\bsk-[\w-]{16,}|\b(?:hf|ghp)_[A-Za-z0-9]{30,}")
@@ -166,7 +167,7 @@ def _is_secret(key: str, value: Any) -> bool:
     """All that stands under a secret's name is secret, as in `credentials: {user: ..., pin: ...}`."""
     if isinstance(value, float) or str(value).strip().lower() in ("", "none", "true", "false"):
         return False
-    kinds = [_kind_of_name(name) for name in key.split(".")]
+    kinds = [_kind_of_name(name) for name in SOURCE_OF_A_MIX.sub("", key).split(".")]
     text = str(value)
     is_named = "secret" in kinds or (kinds[-1] == "key" and _looks_random(text))
     is_named |= kinds[-1] == "token" and not MODEL_TOKEN.fullmatch(text)

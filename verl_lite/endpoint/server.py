@@ -164,6 +164,7 @@ async def _stream(
             await asyncio.wait([answering], timeout=KEEP_ALIVE_S)
         error = answering.exception()
         if isinstance(error, ApiError):
+            transcript.note_refusal(error)
             await response.write(_encoded([("error", api.write_error(error))]))
         else:
             transcript.note_delivery(answering.result())

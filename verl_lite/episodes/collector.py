@@ -217,7 +217,7 @@ class Collector:
         if not judge or judge.waiting_groups < fewest_groups:
             return False
         self._rollout.make_way(metrics)
-        judge.serve(self._rest, self._rewards.note_progress)
+        judge.serve(self._rest, self._rewards.excuse)
         return True
 
     def _rest(self) -> None:

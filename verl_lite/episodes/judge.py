@@ -4,6 +4,7 @@ Reward functions start only when such a turn does, so that no call waits for a j
 """
 
 import asyncio
+import time
 import zlib
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
@@ -58,7 +59,7 @@ class Judge:
         finally:
             self._open.discard(scoring)
 
-    def serve(self, rest: Callable[[], None], note_progress: Callable[[], None]) -> None:
+    def serve(self, rest: Callable[[], None], excuse: Callable[[float], None]) -> None:
         """Answer the reward functions of all groups that are waiting now, until they have their scores."""
         started = self._open.copy()
         self._times_asked.clear()
@@ -67,8 +68,9 @@ class Judge:
             scoring.loop.call_soon_threadsafe(scoring.may_start.set)
         while started & self._open.copy() or self._router.has_requests:
             if self._router.has_requests:
+                start = time.monotonic()
                 self._router.advance(self._role, TURN_CALL_S)
-                note_progress()  # A function's time limit is for its own work.
+                excuse(time.monotonic() - start)  # A function's time limit is for its own work.
             else:
                 rest()
         self._role.sleep()

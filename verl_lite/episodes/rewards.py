@@ -25,10 +25,14 @@ class Rewards:
         inputs = context.inputs
         self._sources = inputs.sources
         self._wake_driver = wake_driver
-        self.pools = {
-            name: RewardPool(source.config.reward, config.env_vars, inputs.reward_functions)
-            for name, source in inputs.sources.items()
-        }
+        self.pools: dict[str, RewardPool] = {}
+        # Sources with the same reward share its processes, and so its limit on calls at once.
+        by_settings: dict[str, RewardPool] = {}
+        for name, source in inputs.sources.items():
+            settings = repr(source.config.reward.model_dump(exclude={"reward_kwargs"}))
+            if settings not in by_settings:
+                by_settings[settings] = RewardPool(source.config.reward, config.env_vars, inputs.reward_functions)
+            self.pools[name] = by_settings[settings]
         self.judge: Judge | None = None
         if inputs.judge:
             from verl_lite.episodes import judge  # Only a run with a judge or an agent needs aiohttp.
@@ -46,15 +50,15 @@ class Rewards:
 
     def work(self) -> None:
         """The main thread calls this while it waits. Functions with no process of their own run here."""
-        for pool in self.pools.values():
+        for pool in set(self.pools.values()):
             pool.work()
 
-    def note_progress(self) -> None:
-        for pool in self.pools.values():
-            pool.note_progress()
+    def excuse(self, seconds: float) -> None:
+        for pool in set(self.pools.values()):
+            pool.excuse(seconds)
 
     def close(self) -> None:
-        for pool in self.pools.values():
+        for pool in set(self.pools.values()):
             pool.close()
 
     async def _score_source(self, name: str, pairs: list[tuple[Group, Episode]]) -> None:

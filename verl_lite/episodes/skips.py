@@ -14,6 +14,7 @@ FEWEST_RECENT = 100
 class Skips:
     def __init__(self, context: RunContext) -> None:
         self._config = context.config
+        self._sources = context.inputs.sources
         self._has_agent = context.inputs.has_agent
         # Failures come back first, so the window is wide enough to hold the slower successes too.
         self._window = max(FEWEST_RECENT, 4 * (context.plan.prompts + context.plan.rollout.prompts_ahead))
@@ -21,8 +22,10 @@ class Skips:
 
     def is_empty(self, group: Group) -> bool:
         """Whether a finished group has nothing to train on."""
-        if not self._config.reward.adds_function_score:
-            return not group.episodes
+        if not group.episodes:
+            return True
+        if not self._sources[group.episodes[0].prompt.source].config.reward.adds_function_score:
+            return False
         return all(one.reward is not None and one.reward.score is None for one in group.episodes)
 
     def count(self, groups: list[Group], metrics: StepMetrics) -> None:

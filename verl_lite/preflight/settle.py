@@ -17,7 +17,7 @@ from verl_lite.config.roles import STANDALONE_SHARE
 from verl_lite.config.schema import Config
 from verl_lite.controller import cluster
 from verl_lite.errors import ClusterError, ConfigError
-from verl_lite.reward.function import FROM_PYTHON, Function
+from verl_lite.reward.function import FROM_PYTHON, Function, names_of
 from verl_lite.run.export import model_in
 
 log = logging.getLogger("verl_lite")
@@ -77,8 +77,7 @@ def settle_reward_functions(config: Config, functions: tuple[Function, ...]) -> 
         return config
     if not all(map(callable, functions)):
         raise ConfigError("reward_fn must be a callable, or a list of them.")
-    plain = [getattr(getattr(one, "func", one), "__name__", type(one).__name__).strip("<>") for one in functions]
-    names = [name if plain.count(name) == 1 else f"{name}_{place + 1}" for place, name in enumerate(plain)]
+    names = names_of(functions)
     key = "reward.custom_reward_function"
     return config.with_values({f"{key}.path": FROM_PYTHON, f"{key}.name": names if names[1:] else names[0]})
 

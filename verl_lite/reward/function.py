@@ -90,7 +90,12 @@ class FunctionSpec:
                 raise UnusableProgramError(
                     "the run got it from Python. Pass it as reward_fn again, or set reward.custom_reward_function.path."
                 )
-            return list(pickle.loads(self.given) if isinstance(self.given, bytes) else self.given)
+            given = pickle.loads(self.given) if isinstance(self.given, bytes) else self.given
+            by_name = dict(zip(names_of(given), given, strict=True))
+            for name in self.names:  # A source of a mix may choose among them.
+                if name not in by_name:
+                    raise UnusableProgramError(f"reward_fn has no function {name}, only: {', '.join(by_name)}.")
+            return [by_name[name] for name in self.names]
         module = import_source(self.path, "reward.custom_reward_function.path")
         missing = [name for name in self.names if not callable(getattr(module, name, None))]
         if missing:
@@ -101,6 +106,12 @@ class FunctionSpec:
                 f"{', '.join(defined) or 'none'}. Check reward.custom_reward_function.name."
             )
         return [getattr(module, name) for name in self.names]
+
+
+def names_of(functions: tuple[Function, ...]) -> list[str]:
+    """For functions that were given from Python. Those of one name are numbered."""
+    plain = [getattr(getattr(one, "func", one), "__name__", type(one).__name__).strip("<>") for one in functions]
+    return [name if plain.count(name) == 1 else f"{name}_{place + 1}" for place, name in enumerate(plain)]
 
 
 def _tokenizer_of(path: str, trust_remote_code: bool) -> Any:

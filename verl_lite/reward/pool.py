@@ -118,10 +118,10 @@ class RewardPool:
         if isinstance(self._runner, InDriver):
             self._runner.work()
 
-    def note_progress(self) -> None:
-        """Every call gets its whole time limit again."""
+    def excuse(self, seconds: float) -> None:
+        """So much time does not count against the limit of any open call."""
         for call in self._open_calls.copy():
-            call.has_progressed = True
+            call.excused_s += seconds
 
     def close(self) -> None:
         """Kill the processes and fail every submit in flight. A later submit starts new processes."""

@@ -44,7 +44,8 @@ class Session:
 class Call:
     """A call that `ends_session` waits for the session's other calls. `not_before` is a `time.monotonic()`.
 
-    Any thread may set `has_progressed`, which starts the call's time limit again.
+    Any thread may set `has_progressed`, which starts the call's time limit again. One thread may add to
+    `excused_s`, which is time that does not count against that limit.
     """
 
     payload: Any
@@ -53,6 +54,7 @@ class Call:
     alone: bool = False
     not_before: float = 0.0
     has_progressed: bool = False
+    excused_s: float = 0.0
     pid: int | None = None
     future: Future[Any] = field(default_factory=Future)
 

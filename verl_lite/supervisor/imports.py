@@ -7,6 +7,7 @@ from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
+from pkgutil import iter_modules
 from types import ModuleType
 
 from verl_lite.supervisor.calls import UnusableProgramError
@@ -15,6 +16,7 @@ MODULE_PREFIX = "pkg://"
 ROOT_PACKAGE = "user_folder"
 ALIASES = Path(__file__).parents[1] / "verl_aliases"
 _packages: dict[Path, str] = {}
+_folders: set[Path] = set()
 _sources: dict[Path, bytes] = {}
 
 
@@ -78,6 +80,7 @@ def _import_module(name: str, key: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
+    _put_first(path.parent)
     # Under its own name, so that its neighbours, pickle and multiprocessing find the same module.
     name = path.stem
     source = path.read_bytes()
@@ -95,7 +98,6 @@ def _import_file(path: Path) -> ModuleType:
     module = module_from_spec(module_spec)
     sys.modules[name] = module
     module.__name__ = name
-    sys.path.insert(0, str(path.parent))
     try:
         exec(loader.source_to_code(source, path), vars(module))  # Cached bytecode would miss an edit within a second.
     except BaseException:
@@ -103,6 +105,21 @@ def _import_file(path: Path) -> ModuleType:
         raise
     _sources[path] = source
     return module
+
+
+def _put_first(folder: Path) -> None:
+    """Two of the user's folders may each have a common.py, and a file must get the one beside it."""
+    others = _folders - {folder}
+    _folders.add(folder)
+    sys.path.insert(0, str(folder))
+    for neighbour in iter_modules([str(folder)]) if others else ():
+        file = getattr(sys.modules.get(neighbour.name), "__file__", None)
+        if not file:
+            continue
+        found_in = Path(file).parents[1 if Path(file).stem == "__init__" else 0]
+        if found_in in others:
+            for name in [name for name in sys.modules if name.partition(".")[0] == neighbour.name]:
+                del sys.modules[name]
 
 
 def _package_of(folder: Path) -> str:

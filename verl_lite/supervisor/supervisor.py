@@ -281,7 +281,11 @@ class Supervisor:
             call.resolve(answer)
 
         self._restart_clocks(process)
-        overdue = [number for number, seconds in process.seconds.items() if seconds > self._limits.timeout_s]
+        overdue = [
+            number
+            for number, seconds in process.seconds.items()
+            if seconds - self._under_way[number].excused_s > self._limits.timeout_s
+        ]
         if not process.ready:
             self._watch_import(process, ended)
         elif ended:

@@ -72,9 +72,10 @@ class InputsByName:
 
     def _is_known(self, name: str) -> bool:
         """A function's own score is a component only where there are several."""
-        functions = self._context.config.reward.custom_reward_function.names
-        if len(functions) > 1 and name in functions:
-            return True
+        for source in self._context.inputs.sources.values():
+            functions = source.config.reward.custom_reward_function.names
+            if len(functions) > 1 and name in functions:
+                return True
         return any(column_of(prompt, name) is not None for prompt in self._context.inputs.train)
 
 
