@@ -10,11 +10,13 @@ from tests import plain
 from tests.engine.test_architectures import engine_for
 from tests.models import families
 from tests.tiny import save_model
-from verl_lite.batch import Batch, Ragged
+from verl_lite.batch import Batch, Media, Ragged
+from verl_lite.batch.batch import media_column
 from verl_lite.batch.partition import balance, micro_batches
 from verl_lite.batch.prefix_tree import WORTH_A_BRANCH, branches_of
 from verl_lite.config.plan import PassPlan
 from verl_lite.config.roles import OptimConfig
+from verl_lite.utils.pictures import Picture
 
 CPU = torch.device("cpu")
 
@@ -127,3 +129,12 @@ def test_a_tree_gives_the_stock_gradient_with_logits_for_trained_tokens_only(fam
         expected.sum().backward()
     engine.train_step(batch, plan, lambda outputs, _: (outputs["log_probs"].sum(), {}), lr=0.0)
     assert_stock_gradient(engine, stock)
+
+
+def test_rows_whose_routes_differ_inside_a_picture_part_before_it():
+    picture = Media(20, 30, Picture(b"digest", (1, 1), "image/png"))
+    routes = np.zeros((2, 40, 1, 2), np.int16)
+    routes[1, 25] = 1
+    batch = batch_of([[2] * 35 + [3], [2] * 35 + [4]], [[5] * 5] * 2)
+    batch = batch.with_columns(media=media_column([(picture,)] * 2), routes=np.fromiter(routes, object))
+    assert [(one.start, one.stop) for one in branches_of(batch)] == [(0, 20), (20, 40), (20, 40)]

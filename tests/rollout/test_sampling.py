@@ -3,6 +3,8 @@ import pytest
 import torch
 
 from verl_lite.rollout.hf.sampling import candidates_for, sample
+from verl_lite.rollout.interface import KEPT_IDS, LOG_PROBS, Sampling
+from verl_lite.rollout.truncation import Likeliest, truncated_columns
 
 PROBS = torch.tensor([0.1, 0.4, 0.2, 0.3])
 CASES = [
@@ -55,3 +57,13 @@ def test_top_p_over_many_blocks_keeps_the_likeliest_tokens_that_hold_it():
     ranked, tokens = logits.softmax(0).sort(descending=True)
     drawn, _ = draw(logits, torch.arange(5000, dtype=torch.float64) / 5000, [(1.0, 0, 0.7)] * 5000)
     assert set(drawn.tolist()) == set(tokens[ranked.cumsum(0) - ranked < 0.7].tolist())
+
+
+@pytest.mark.parametrize("drawn", [1, 2])
+def test_a_tie_at_the_edge_of_the_nucleus_keeps_one_token_whichever_is_drawn(drawn):
+    log_probs = np.log([[0.6, 0.2, 0.2]])
+    sampling = Sampling(1, top_p=0.7, kept_width=3)
+    columns = truncated_columns(
+        np.array([drawn]), log_probs[:, drawn], Likeliest(np.arange(3)[None], log_probs), sampling
+    )
+    assert columns[KEPT_IDS].tolist() == [[drawn, 0, -1, -1]] and np.exp(columns[LOG_PROBS]) == pytest.approx(0.25)

@@ -73,7 +73,12 @@ def sequence_keys(batch: Batch) -> list[np.ndarray]:
             key += int(batch["rope_kind"][row]) << 32
         routes = batch["routes"][row] if "routes" in batch else None
         if routes is not None:
-            key[: len(routes)] ^= _hashed(routes[: len(key)])
+            hashes = _hashed(routes[: len(key)])
+            # A picture's first token stands for all its routes, so that no branch ends inside it.
+            for item in media:
+                if item.start < len(hashes):
+                    hashes[item.start] = _hashed(hashes[None, item.start : item.stop])[0]
+            key[: len(hashes)] ^= hashes
         keys.append(key)
     return keys
 

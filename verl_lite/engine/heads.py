@@ -18,7 +18,7 @@ from verl_lite.engine.logits import Entropy, LogitOptions, read_hidden_states, r
 from verl_lite.engine.packing import Pack
 from verl_lite.engine.padding import PaddedRows
 from verl_lite.engine.replay import Replay
-from verl_lite.engine.top_tokens import among_the_kept, likeliest_tokens, log_probs_at
+from verl_lite.engine.top_tokens import among_the_kept, likeliest_tokens, log_probs_at, logits_at
 from verl_lite.models.lora import as_one_product
 from verl_lite.models.multimodal import without_output_layer
 from verl_lite.models.rope import Rotary
@@ -161,8 +161,13 @@ class PolicyHead(Head):
 
         kept_ids = inputs.column("kept_ids")
         if kept_ids is not None and not top:
-            at_kept = log_probs_at(features, log_softmax, chunk_rows, kept_ids.clamp(min=0))
-            outputs["log_probs"] = among_the_kept(outputs["log_probs"], at_kept, kept_ids)
+            ids = kept_ids.clamp(min=0)
+            if self.reads_hidden_states:
+                at_kept = logits_at(features, weight, output_layer.bias, chunk_logits, ids)
+                at_kept = soft_cap(at_kept, self.logit_softcap)
+            else:
+                at_kept = features.gather(-1, ids)
+            outputs["log_probs"] = among_the_kept(outputs["log_probs"], at_kept.float() / temperature, kept_ids)
         teacher_top_ids = inputs.column("teacher_top_ids")
         if teacher_top_ids is not None:
             outputs["log_probs_at"] = log_probs_at(features, log_softmax, chunk_rows, teacher_top_ids)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 from torch.utils.checkpoint import checkpoint
 
 # From some rows of hidden states, or of logits, to their log-probs over the vocabulary.
@@ -35,10 +36,24 @@ def log_probs_at(features: Tensor, log_softmax: LogSoftmax, chunk_rows: int, ids
     return torch.cat(log_probs)
 
 
+def logits_at(hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk_values: int, ids: Tensor) -> Tensor:
+    """Each row's logits at its `ids`, from those rows of the output layer alone."""
+
+    def multiply(chunk: Tensor, chunk_ids: Tensor) -> Tensor:
+        logits = torch.bmm(embedding(chunk_ids, weight), chunk[..., None])[..., 0]
+        return logits if bias is None else logits + bias[chunk_ids]
+
+    chunk_rows = max(1, chunk_values // (ids.shape[1] * weight.shape[1]))
+    logits = []
+    for chunk, chunk_ids in zip(hidden.split(chunk_rows), ids.split(chunk_rows), strict=True):
+        logits.append(checkpoint(multiply, chunk, chunk_ids, use_reentrant=False))
+    return torch.cat(logits)
+
+
 def among_the_kept(log_probs: Tensor, at_kept: Tensor, kept_ids: Tensor) -> Tensor:
     """Each target's log-prob among the tokens that the sampler kept, of which it is the first. -1 pads their ids.
 
-    A row with no id at all keeps its log-prob over the whole vocabulary.
+    `at_kept` are their logits over the temperature. A row with no id keeps its log-prob over the whole vocabulary.
     """
     others = at_kept[:, 1:].masked_fill(kept_ids[:, 1:] < 0, -torch.inf)
     among_them = torch.cat([at_kept[:, :1], others], 1).log_softmax(-1)[:, 0]

@@ -6,6 +6,8 @@ import numpy as np
 
 from verl_lite.rollout.interface import KEPT_COUNT, KEPT_IDS, LOG_PROBS, Sampling
 
+TIED = 1e-4  # Log-probs that are this close come from equal logits.
+
 
 class Likeliest(NamedTuple):
     """[place, rank]: the likeliest tokens in order, and their log-probs over the whole vocabulary."""
@@ -25,6 +27,8 @@ def truncated_columns(
     ids, ranked = (array[:, : sampling.kept_width] for array in likeliest)
     probs = np.exp(ranked.astype(np.float64))
     is_kept, is_known = _kept_among(probs, sampling)
+    if not sampling.top_k and sampling.top_p < 1:
+        _swap_ties(is_kept, ids == tokens[:, None], np.isclose(ranked, log_probs[:, None], rtol=0, atol=TIED))
     # The drawn token counts in any case, since rounding may have ranked it past the edge.
     is_other = is_kept & (ids != tokens[:, None]) & is_known[:, None]
     mass = np.exp(log_probs.astype(np.float64)) + (probs * is_other).sum(1)
@@ -36,6 +40,13 @@ def truncated_columns(
         KEPT_IDS: np.column_stack([np.where(is_known, tokens, -1), others]).astype(np.int32),
         KEPT_COUNT: (is_known + is_other.sum(1)).astype(np.int32),
     }
+
+
+def _swap_ties(is_kept: np.ndarray, is_drawn: np.ndarray, is_tied: np.ndarray) -> None:
+    """bf16 logits often tie at the edge of the nucleus, where the sampler may keep another token than is listed."""
+    places = np.flatnonzero(~(is_kept & is_drawn).any(1))
+    edges = is_kept[places].sum(1) - 1
+    is_kept[places, edges] &= ~is_tied[places, edges]
 
 
 def _kept_among(probs: np.ndarray, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 A guess only saves time. It is kept where the position's own random number draws that very token.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,8 @@ MATCH_LENGTHS = (16, 8, 5, 3, 2, 1)
 LEAST_CHANCE = 0.05
 CHANCE_A_ROW = 0.05
 RECENT_GUESSES = 200
+# Each guess searches all of a prompt's remembered responses, and one prompt may be in flight for a whole run.
+REMEMBERED_RESPONSES = 32
 
 
 class Draft(NamedTuple):
@@ -34,13 +36,13 @@ class Drafter:
 
     def __init__(self, most_tokens: int) -> None:
         self._most_tokens = most_tokens
-        self._responses: dict[bytes, list[str]] = defaultdict(list)
         self.tried = 0
         self.accepted = 0
         self.start_learning()
 
     def start_learning(self) -> None:
         """Guesses change a step's rounding. So that a resume rounds alike, nothing learned outlasts the weights."""
+        self._responses: dict[bytes, deque[str]] = defaultdict(lambda: deque(maxlen=REMEMBERED_RESPONSES))
         self._right = dict.fromkeys(MATCH_LENGTHS, 0.0)
         self._guessed = dict.fromkeys(MATCH_LENGTHS, 2.0)
 
