@@ -5,6 +5,7 @@ import http.server
 import io
 import json
 import pickle
+import struct
 import threading
 from functools import partial
 
@@ -12,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from transformers import AutoTokenizer
 
 from tests.pictures.families import PICTURE_TOKEN, noise
@@ -30,6 +31,14 @@ from verl_lite.utils.pictures import Picture, bytes_of_image
 
 PNG = bytes_of_image(noise(0))
 URL = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
+UNPLACED = [
+    ["a.png"],
+    "a.png",
+    URL,
+    URL.partition(",")[2],
+    "http://127.0.0.1/a.png?w=1",
+    "{'bytes': b'a'}",
+]
 TEXT = {"type": "text", "text": "What?"}
 
 
@@ -81,6 +90,8 @@ def saved(image, file_format, **options):
         ("rows.parquet", [{"prompt": said({"type": "image"}, TEXT), "images": [{"bytes": PNG, "path": "gone.png"}]}]),
         ("rows.csv", "prompt,images\n<image>What?,a.png\n"),
         ("rows.csv", "prompt,images\n<image>What?,['a.png']\n"),
+        ("rows.csv", "prompt,image\n<image>What?,\"{'bytes': None, 'path': 'a.png'}\"\n"),
+        ("rows.jsonl", [{"prompt": "<image>What?", "images": '[{"bytes": null, "path": "a.png"}]'}]),
     ],
 )
 def test_every_form_gives_the_same_prompt(name, rows, load):
@@ -111,6 +122,12 @@ def test_a_picture_as_people_save_it_is_read_as_it_looks():
         saved(on_nothing.convert("RGBA"), "WEBP"),
     ]
     files += [saved(Image.fromarray(grey.astype(np.uint16) * 257), kind) for kind in ("PNG", "TIFF")]
+    big_endian = Image.frombytes("I;16B", upright.size, (grey.astype(">u2") * 257).astype(">u2").tobytes())
+    files += [saved(big_endian, "TIFF"), bytes_of_image(big_endian), bytes_of_image(Image.open(io.BytesIO(files[6])))]
+    # The orientation, and a resolution that is stored as text.
+    tags = struct.pack("<H", 2) + struct.pack("<HHII", 0x112, 3, 1, 6) + struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
+    odd_exif = b"Exif\0\0II*\0" + struct.pack("<I", 8) + tags + bytes(4)
+    files.append(saved(upright.rotate(90, expand=True), "JPEG", exif=odd_exif))
     for number, data in enumerate(files):
         picture = Picture.of(data, 10**6)
         assert picture.size == upright.size, number
@@ -130,7 +147,9 @@ def test_a_picture_as_people_save_it_is_read_as_it_looks():
         ({"images": ["a.png", "a.png"]}, r"its prompt has 1 <image>, but its column 'images' has 2 picture"),
         ({"images": []}, r"its prompt has 1 <image>, but its column 'images' has 0 picture"),
         ({}, "its prompt has <image>, but it has no picture"),
-        *[({"prompt": "What?", "images": cell}, "its prompt has 0 <image>") for cell in (["a.png"], "a.png", URL)],
+        *[({"prompt": "What?", "images": cell}, "its prompt has 0 <image>") for cell in UNPLACED],
+        ({"prompt": [{"role": "user", "content": "What?", "image": "a.png"}]}, "a message has the key 'image'"),
+        ({"images": ["floats.tiff"]}, "the picture 'floats.tiff' has 32-bit values"),
         ({"prompt": "<image><|image_pad|>", "images": ["a.png"]}, r"its text holds <\|image_pad\|>"),
         ({"images": [{"image": "a.png", "max_pixels": 9}]}, "a picture has its own max_pixels"),
         ({"prompt": "<video>", "videos": ["a.mp4"]}, "its column 'videos' is filled, but only text and pictures"),
@@ -140,6 +159,7 @@ def test_a_picture_as_people_save_it_is_read_as_it_looks():
 def test_a_bad_row_is_refused_by_its_number(row, message, load, tmp_path):
     (tmp_path / "half.png").write_bytes(PNG[: len(PNG) // 2])
     (tmp_path / "half.jpg").write_bytes(saved(noise(0), "JPEG")[:-300])
+    noise(0).convert("F").save(tmp_path / "floats.tiff")
     noise(0, (1001, 100)).save(tmp_path / "large.png")
     noise(0, (1000, 2)).save(tmp_path / "thin.png")
     with pytest.raises(DataError, match=f"rows.jsonl, row 2: {message}"):
@@ -155,11 +175,12 @@ def test_a_url_is_fetched_only_where_a_key_allows_it(load, tmp_path):
 
     with http.server.HTTPServer(("127.0.0.1", 0), partial(Files, directory=tmp_path)) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        rows = [{"prompt": "<image>", "images": [f"http://127.0.0.1:{server.server_port}/a.png"]}]
+        rows = [{"prompt": "<image>", "images": [f"http://127.0.0.1:{server.server_port}/un café.png"]}] * 2
+        (tmp_path / "un café.png").write_bytes(PNG)
         with pytest.raises(DataError, match=r"is a URL. Download it, or set data.allow_image_urls=true"):
             load(rows)
         assert not asked
-        assert load(rows, allow_image_urls=True)[0].media[0].picture.data() == PNG
+        assert load(rows, allow_image_urls=True)[0].media[0].picture.data() == PNG and len(asked) == 1
         server.shutdown()
 
 
@@ -201,3 +222,11 @@ def test_geometry3k_is_written_as_rows_and_scored(load, tmp_path):
     responses.append(r"<think>\boxed{2\sqrt{3}}")
     scores = [compute_score(prompt.data_source, response, prompt.ground_truth)["score"] for response in responses]
     assert scores == [1.0, 0.9, 0.1, 0.0]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_turned_as_pillow_turns_it(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(noise(0), "PNG", exif=exif)
+    assert Picture.of(data, 10**6).open().tobytes() == ImageOps.exif_transpose(Image.open(io.BytesIO(data))).tobytes()

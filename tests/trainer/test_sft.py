@@ -234,6 +234,16 @@ def test_a_conversation_with_pictures_has_the_stock_loss(name, fine_tune, tmp_pa
     assert run.metrics[-1]["train/loss"] == pytest.approx(sum(losses) / len(losses), rel=1e-5)
 
 
+def test_a_conversation_that_has_lost_its_picture_is_named(settings, tmp_path, caplog):
+    folder = save_vision_model(tmp_path / "vision", "SmolVLM")
+    rows = save(tmp_path / "lost.jsonl", [{"messages": chat("<image>How many?", "Two."), "image_path": "a.png"}])
+    lost = [f"model.path={folder}", f"data.train_files={rows}", "data.train_batch_size=1"]
+    read(settings, *lost)
+    assert "lost.jsonl, row 1 has <image> in its prompt" in caplog.text
+    with pytest.raises(RefusedError, match="row 1: its prompt has <image>, but it has no picture"):
+        read(settings, *lost, "data.use_images=true")
+
+
 @pytest.mark.long
 def test_verls_command_runs_under_torchrun(model, tmp_path):
     pd.DataFrame([{"messages": messages} for messages in CONVERSATIONS]).to_parquet(tmp_path / "train.parquet")

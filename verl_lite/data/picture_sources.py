@@ -1,14 +1,17 @@
 """Reads a picture from any of the forms in which rows, tools and clients give one."""
 
-import ast
+import re
+import string
 import urllib.request
 from collections.abc import Mapping
+from functools import cache
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from verl_lite.config.schema import DataConfig
+from verl_lite.data.cells import decode_cell
 from verl_lite.data.records import BadRow, preview
 from verl_lite.utils.pictures import BadPicture, Picture, bytes_of_data_url, bytes_of_image, is_an_image
 
@@ -18,6 +21,7 @@ SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path")
 SIZE_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 URL_SCHEMES = ("http://", "https://")
 FETCH_TIMEOUT_S = 30
+SPELLED_OUT = re.compile(r"\s*(\[.*\]|\{.*\})\s*", re.DOTALL)
 
 
 class PicturesAreOff(Exception):
@@ -38,13 +42,11 @@ def source_of(value: Any) -> Any:
     return value
 
 
-def sources_in(cell: Any) -> list[Any]:
+def sources_in(cell: Any, column: str) -> list[Any]:
     """A column holds one picture or a list of them, which a CSV file spells as text."""
-    if isinstance(cell, str) and cell.lstrip().startswith("[") and cell.rstrip().endswith("]"):
-        try:
-            cell = ast.literal_eval(cell.strip().replace("' '", "', '").replace("'\n '", "', '"))  # numpy has no comma.
-        except (ValueError, SyntaxError, RecursionError, MemoryError):
-            raise BadRow(f"its list of pictures is not valid JSON: {preview(cell)}") from None
+    if isinstance(cell, str) and SPELLED_OUT.fullmatch(cell):
+        with_commas = cell if "{" in cell else cell.replace("' '", "', '").replace("'\n '", "', '")  # numpy has none.
+        cell = decode_cell(with_commas, column)
     values = cell if isinstance(cell, list | tuple) else [cell]
     return [source for source in map(source_of, values) if source is not None]
 
@@ -72,11 +74,13 @@ def row_picture(source: Any, folder: Path | None, config: DataConfig) -> Picture
             return embedded_picture(source, config.max_image_pixels).stored(path=None)
         place = str(source).strip()
         if place.lower().startswith(URL_SCHEMES):
-            return Picture.of(_fetch(place, config), config.max_image_pixels).stored(path=None)
+            if not config.allow_image_urls:
+                raise BadPicture("is a URL. Download it, or set data.allow_image_urls=true")
+            return _fetch(place, config.max_row_bytes, config.max_image_pixels)
         path = _find_file(place, folder)
         with path.open("rb") as file:
-            return Picture.of(_read_within_limit(file, config), config.max_image_pixels).stored(path)
-    except (BadPicture, OSError, HTTPException) as error:
+            return Picture.of(_read_within_limit(file, config.max_row_bytes), config.max_image_pixels).stored(path)
+    except (ValueError, OSError, HTTPException) as error:
         name = preview(str(source)) if is_a_place else "in it"
         reason = error if isinstance(error, BadPicture) else f"cannot be read: {error}"
         raise BadRow(f"the picture {name} {reason}") from None
@@ -94,15 +98,15 @@ def _find_file(place: str, folder: Path | None) -> Path:
     return found[0]
 
 
-def _fetch(url: str, config: DataConfig) -> bytes:
-    if not config.allow_image_urls:
-        raise BadPicture("is a URL. Download it, or set data.allow_image_urls=true")
-    with urllib.request.urlopen(url, timeout=FETCH_TIMEOUT_S) as response:
-        return _read_within_limit(response, config)
+@cache
+def _fetch(url: str, max_bytes: int, max_pixels: int) -> Picture:
+    """Many rows may ask about one picture. As in a browser, a space or an accent in its URL is escaped."""
+    with urllib.request.urlopen(quote(url, safe=string.punctuation), timeout=FETCH_TIMEOUT_S) as response:
+        return Picture.of(_read_within_limit(response, max_bytes), max_pixels).stored(path=None)
 
 
-def _read_within_limit(file: Any, config: DataConfig) -> bytes:
-    data: bytes = file.read(config.max_row_bytes + 1)
-    if len(data) > config.max_row_bytes:
+def _read_within_limit(file: Any, max_bytes: int) -> bytes:
+    data: bytes = file.read(max_bytes + 1)
+    if len(data) > max_bytes:
         raise BadPicture("is larger than data.max_row_mb allows")
     return data

@@ -13,8 +13,8 @@ import numpy as np
 
 from verl_lite.batch import Context, Media
 from verl_lite.config.schema import DataConfig
-from verl_lite.data.messages import PLACEHOLDER
 from verl_lite.data.records import BadRow, logger
+from verl_lite.data.row_media import refuse_lone_placeholders
 from verl_lite.data.rows import Row
 from verl_lite.data.tokenize import PromptEncoder
 from verl_lite.data.tokenized_rows import Records, TokenizedRow, tokenized_rows
@@ -176,8 +176,7 @@ def _fitting_prompts(
         tally.longest = max(tally.longest, len(ids))
         try:
             media = encoder.media_in(ids, row.messages)
-            if config.use_images and not media and any(PLACEHOLDER in one["content"] for one in row.messages):
-                raise BadRow(f"its prompt has {PLACEHOLDER}, but it has no picture")
+            refuse_lone_placeholders(row.messages, config)
             if len(ids) > config.max_prompt_length:
                 tally.overlong.append(f"{place} has {len(ids)}")
                 if config.filter_overlong_prompts or config.truncation == "error":

@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from verl_lite.config.schema import DataConfig
-from verl_lite.data.messages import PLACEHOLDER, content_of, without_pictures
+from verl_lite.data.messages import PLACEHOLDER, content_of, pictures_in, without_pictures
 from verl_lite.data.picture_sources import row_picture, source_of
 from verl_lite.data.records import BadRow, Record, find_key, plain_name
 
 MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "audios"}
 NO_OTHER_MEDIA = "only text and pictures are supported"
-PICTURE_FILE = re.compile(r"""\.(png|jpe?g|webp|gif|bmp|tiff?)['"\]\s]*$""", re.IGNORECASE)
+PICTURE_FILE = re.compile(r"""\.(png|jpe?g|webp|gif|bmp|tiff?)(\?\S*)?['"\]}\s]*$""", re.IGNORECASE)
+# An Image of `datasets` as its `to_csv` writes it, or the start of a PNG or JPEG file in base64.
+PICTURE_AS_TEXT = re.compile(r"""data:image|\[?\{['"]bytes['"]:|iVBORw0KGgo|/9j/""")
 MEDIA_PLACE = re.compile("<(image|video|audio)>|'type': '(image|video|audio)'")
 
 
@@ -39,7 +41,13 @@ def _names_a_picture(columns: Record, name: str, config: DataConfig) -> bool:
     if not isinstance(value, str):
         return False
     is_meant_for_pictures = config.use_images or plain_name(name) == plain_name(config.image_key)
-    return value.startswith("data:image") or bool(is_meant_for_pictures and PICTURE_FILE.search(value))
+    return bool(PICTURE_AS_TEXT.match(value) or (is_meant_for_pictures and PICTURE_FILE.search(value)))
+
+
+def refuse_lone_placeholders(messages: list[Record], config: DataConfig) -> None:
+    """In a run with pictures, a row that has a place for one and none to fill it has lost its column."""
+    if config.use_images and not pictures_in(messages) and any(PLACEHOLDER in one["content"] for one in messages):
+        raise BadRow(f"its prompt has {PLACEHOLDER}, but it has no picture")
 
 
 def has_picture_parts(messages: list[Record]) -> bool:

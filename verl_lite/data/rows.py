@@ -43,7 +43,7 @@ def parse_row(record: Record, config: DataConfig, folder: Path | None = None) ->
     columns = record
     picture_column = find_picture_column(rest, prompt, config)
     if picture_column or has_picture_parts(messages):
-        sources = sources_in(pop_cell(rest, picture_column)) if picture_column else []
+        sources = sources_in(pop_cell(rest, picture_column), picture_column) if picture_column else []
         messages = with_pictures(messages, sources, folder, config)
         columns = without_pixels(record, picture_column, sources, messages, config)
     refuse_other_media(rest, prompt, config)
@@ -131,8 +131,9 @@ def _message(turn: Any) -> Record:
     calls = list(map(_tool_call, as_list(others.pop("tool_calls", None) or None, "tool_calls")))
     if calls:
         others["tool_calls"] = calls
-    if others.get("images"):
-        raise BadRow("a message has the key 'images'. Put its pictures in typed parts, or in a column")
+    for key in ("image", "images"):
+        if others.get(key):
+            raise BadRow(f"a message has the key {key!r}. Put its pictures in typed parts, or in a column")
     # Until `with_pictures` has read them, a message with pictures keeps its list of parts.
     parts = [part if is_a_picture_part(part) else _part_text(part) for part in parts]
     is_text = all(isinstance(part, str) for part in parts)

@@ -1,11 +1,11 @@
 """Says what is probably a mistake in prompts that could be read, each time with the key that changes it."""
 
-import mimetypes
 import re
 from dataclasses import replace
 from typing import Any
 
 from verl_lite.config.schema import Config, DataConfig
+from verl_lite.data.lost_media import unfilled_placeholder_notice, unread_media_notice
 from verl_lite.data.messages import without_pictures
 from verl_lite.data.prompts import Prompt, PromptSet, name_rows
 from verl_lite.data.records import BadRow, logger, plain_name
@@ -53,11 +53,9 @@ def check_ground_truths(config: Config, prompts: PromptSet, files_key: str, take
 def check_for_lost_pictures(config: DataConfig, prompts: PromptSet) -> None:
     """For a model that could see, in a run in which no row has a picture."""
     for prompt in prompts:
-        if any("<image>" in message["content"] for message in prompt.messages):
-            logger.warning(
-                f"{prompt.origin} has <image> in its prompt, but no row has a picture in data.image_key="
-                f"{config.image_key}, so the model sees only text. The columns are {list(prompt.columns)}."
-            )
+        notice = unfilled_placeholder_notice(config, prompt, prompt.origin)
+        if notice:
+            logger.warning(notice)
             return
 
 
@@ -67,22 +65,19 @@ def check_prompt_text(config: DataConfig, tokenizer: Any, prompts: PromptSet) ->
     markup = _template_markup(PromptEncoder(tokenizer, config), prompts[0])
     has_media_column = any(plain_name(name) in MEDIA_COLUMNS for name in prompts.column_names)
     templated = []
-    with_media = []
+    media_notice = None
     for prompt in prompts:
         if any(tag in message["content"] for message in prompt.messages for tag in markup):
             templated.append(prompt.origin)
-        if has_media_column and any(_names_a_media_file(name, value) for name, value in prompt.extra_info.items()):
-            with_media.append(prompt.origin)
+        if has_media_column and not media_notice:
+            media_notice = unread_media_notice(prompt, prompt.origin)
     if templated:
         logger.warning(
             f"Prompts already hold the chat template's {' or '.join(map(repr, markup))} ({len(templated)} in all, "
             f"first in {templated[0]}), and will be wrapped twice. Set data.use_chat_template=false to prevent it."
         )
-    if with_media:
-        logger.warning(
-            f"{with_media[0]} names an image, video or audio file, but the model sees only the prompt's text. "
-            "A picture needs <image> in the prompt."
-        )
+    if media_notice:
+        logger.warning(media_notice)
 
 
 def _template_markup(encoder: PromptEncoder, prompt: Prompt) -> list[str]:
@@ -100,11 +95,3 @@ def _template_markup(encoder: PromptEncoder, prompt: Prompt) -> list[str]:
     before, _, after = text.partition(PLACEHOLDER)
     nearest_tags = TEMPLATE_TAG.findall(before)[-1:] + TEMPLATE_TAG.findall(after)[:1]
     return list(dict.fromkeys(nearest_tags))
-
-
-def _names_a_media_file(column: Any, value: Any) -> bool:
-    if not isinstance(value, str) or plain_name(str(column)) not in MEDIA_COLUMNS:
-        return False
-    file_name = f"/{value}".rstrip("]'\"")  # The cell may hold a list of names, as text.
-    mime_type = mimetypes.guess_type(file_name)[0] or ""
-    return mime_type.startswith(("image/", "video/", "audio/"))

@@ -13,9 +13,12 @@ import numpy as np
 from verl_lite.batch import Context
 from verl_lite.config.multi_turn import MULTI_TURN
 from verl_lite.config.schema import Config
+from verl_lite.data.lost_media import unfilled_placeholder_notice, unread_media_notice
 from verl_lite.data.processor import processor_of
 from verl_lite.data.prompts import Prompt, name_rows
 from verl_lite.data.records import BadRow, Place, Record, logger
+from verl_lite.data.row_media import refuse_lone_placeholders
+from verl_lite.data.rows import Row
 from verl_lite.data.tokenize import MAX_PROMPT_CHARS
 from verl_lite.errors import DataError
 from verl_lite.sft.rows import is_trained, read_conversation, read_dumped_tokens, read_score
@@ -24,7 +27,11 @@ from verl_lite.tools.request_template import RequestTemplate
 
 
 class ConversationReader:
-    def __init__(self, config: Config, tokenizer: Any, catalog: Catalog, stop_tokens: tuple[int, ...]) -> None:
+    def __init__(
+        self, config: Config, tokenizer: Any, catalog: Catalog, stop_tokens: tuple[int, ...], can_see: bool = False
+    ) -> None:
+        self._can_see = can_see
+        self._has_warned_of_media = False
         self._config = config
         self._settings = config.sft
         self._data = config.data
@@ -74,6 +81,7 @@ class ConversationReader:
 
     def _from_messages(self, record: Record, place: Place) -> tuple[Context, np.ndarray]:
         conversation = read_conversation(record, place, self._config)
+        self._check_for_lost_media(conversation.row, place)
         messages = conversation.row.messages
         template = self._template(conversation.thinks)
         schemas = conversation.schemas or template.schemas_for(conversation.row)
@@ -99,6 +107,17 @@ class ConversationReader:
         tokens = [token for piece, _ in pieces for token in piece]
         mask = np.concatenate([np.full(len(piece), trains) for piece, trains in pieces])
         return Context(np.array(tokens, np.int32), template.media_in(tokens, messages[: turns[-1]])), mask
+
+    def _check_for_lost_media(self, row: Row, place: Place) -> None:
+        refuse_lone_placeholders(row.messages, self._data)
+        if self._has_warned_of_media:
+            return
+        notice = unread_media_notice(row, str(place))
+        if self._can_see and not self._data.use_images:
+            notice = notice or unfilled_placeholder_notice(self._data, row, str(place))
+        if notice:
+            self._has_warned_of_media = True
+            logger.warning(notice)
 
     def _new_template(self, thinks: bool | None) -> RequestTemplate:
         kwargs = self._data.apply_chat_template_kwargs | ({} if thinks is None else {"enable_thinking": thinks})

@@ -15,7 +15,11 @@ from weakref import WeakValueDictionary
 # Pillow knows many more, and starts other programs for some of them.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 EXIF_ORIENTATION = 0x0112
+# What makes a picture upright, by its orientation.
+TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM"}
+TURNS |= {5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 QUARTER_TURNS = (5, 6, 7, 8)
+HAS_NO_RANGE = "has 32-bit values, and nothing says which of them is white. Convert it to 8 or 16 bits"
 THUMBNAIL_SIDE = 160
 
 
@@ -65,11 +69,9 @@ class Picture:
 
     def open(self) -> Any:
         """A Pillow image that is upright and in RGB. What is transparent becomes white, as in transformers."""
-        from PIL import Image, ImageOps
+        from PIL import Image
 
-        image: Any = ImageOps.exif_transpose(_opened(self.data()))
-        if image.mode.startswith("I;16"):  # Pillow would cut the values off at 255, and most would be white.
-            image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
+        image = _in_8_bits(_upright(_opened(self.data())))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
@@ -89,11 +91,9 @@ def is_an_image(value: Any) -> bool:
 
 
 def bytes_of_image(image: Any, file_format: str = "PNG") -> bytes:
-    from PIL import ImageOps
-
-    image = ImageOps.exif_transpose(image)
-    if image.mode not in ("1", "L", "LA", "I;16", "P", "RGB", "RGBA"):
-        image = image.convert("RGB")
+    image = _in_8_bits(_upright(image))
+    if image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA"):
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     file = io.BytesIO()
     image.save(file, file_format)
     return file.getvalue()
@@ -120,6 +120,24 @@ def _opened(data: bytes) -> Any:
         return Image.open(io.BytesIO(data), formats=FORMATS)
 
 
+def _upright(image: Any) -> Any:
+    """Pillow's `exif_transpose` also writes the EXIF data anew, which fails for the odd tags that cameras leave."""
+    from PIL import Image
+
+    image.load()  # This turns a TIFF file, and removes its tag.
+    turn = TURNS.get(image.getexif().get(EXIF_ORIENTATION))
+    return image.transpose(Image.Transpose[turn]) if turn else image
+
+
+def _in_8_bits(image: Any) -> Any:
+    """Pillow would cut deeper values off at 255, and most would be white."""
+    if image.mode in ("I", "F"):
+        raise BadPicture(HAS_NO_RANGE)
+    if not image.mode.startswith("I;16"):
+        return image
+    return image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
+
+
 def _inspect(data: bytes, max_pixels: int) -> tuple[tuple[int, int], str]:
     from PIL import UnidentifiedImageError
 
@@ -128,6 +146,8 @@ def _inspect(data: bytes, max_pixels: int) -> tuple[tuple[int, int], str]:
         width, height = image.size
         if width * height > max_pixels:
             raise BadPicture(f"has {width:,} x {height:,} pixels, and data.max_image_pixels is {max_pixels:,}")
+        if image.mode in ("I", "F"):
+            raise BadPicture(HAS_NO_RANGE)
         # Pillow gives the size of a TIFF file as it is when upright.
         is_turned = image.format != "TIFF" and image.getexif().get(EXIF_ORIENTATION) in QUARTER_TURNS
         image.draft("L", (1, 1))  # A JPEG file is then decoded at an eighth of its size.
