@@ -20,6 +20,12 @@ def add(a: int, b: int) -> str:
 
 
 @server.tool()
+def search(words: str) -> str:
+    """Fail."""
+    raise ConnectionError("down")
+
+
+@server.tool()
 def crash() -> str:
     """End the server."""
     os._exit(1)

@@ -25,6 +25,9 @@ def agent(base_url, api_key, messages, does=None, returns=None, level=None):
     while does == "goes on":
         messages += [reply, {"role": "user", "content": "More. " * 20}]
         reply = ask(base_url, api_key, messages)
+    if does == "delegates":
+        ask(base_url, api_key, [{"role": "user", "content": "Help."}])
+        ask(base_url, api_key, [*messages, reply, {"role": "user", "content": "And?"}])
     if does == "raises late":
         try:
             ask(base_url, api_key, [{"role": "user", "content": "More. " * 9000}])

@@ -64,6 +64,11 @@ def test_an_mcp_server_that_the_run_starts(play, tmp_path, monkeypatch):
     played = play(tools=False, mcp_config_path=servers_file(tmp_path, STDIO), own_catalog=True, num_workers=1)
     good, bad = results(played.run(call("add", a=2, b=3) + END, call("add", a="two") + END, DONE))
     assert good == "5 ***" and bad.startswith("Error:")
+    played.run_all([([call("add", a="two") + END, DONE], {})] * 20)
+    played.agent.health.check()
+    played.run_all([([call("search", words="a") + END, DONE], {})] * 20)
+    with pytest.raises(ToolError, match="search failed in 20 of its last 20 calls"):
+        played.agent.health.check()
     with pytest.raises(ToolError, match="the MCP server sums was lost"):
         played.run(call("crash") + END, DONE)
 
@@ -74,6 +79,7 @@ def test_an_mcp_server_over_http_in_verls_form(play, tmp_path):
         with subprocess.Popen([*SERVER, str(listener.fileno())], pass_fds=[listener.fileno()]) as server:
             try:
                 played = play(tools=False, tool_config_path=verls_file(tmp_path), own_catalog=True, num_workers=1)
+                assert played.setup.catalog.calls_per_second == {"add": 120}
                 assert list(played.setup.catalog.schemas) == ["add"]
                 assert results(played.run(call("add", a=2, b=3) + END, DONE)) == ["5"]
             finally:

@@ -8,10 +8,15 @@ import pytest
 from tests.agents.chat import DONE, MULTI_TURN
 from tests.agents.scripted import config_with
 from verl_lite import ConfigError, load_config
+from verl_lite.config.rewards import RewardShapingConfig
+from verl_lite.data.prompt_queue import QueuedPrompt
+from verl_lite.episodes.episode import Group, Progress
+from verl_lite.episodes.filters import varies
 from verl_lite.episodes.reward_requests import reward_request
 from verl_lite.episodes.score import add_up, parts_of, require_agents_scores
 from verl_lite.errors import RewardError, ToolError
 from verl_lite.preflight.agent import read_catalog
+from verl_lite.trainer.validation import validation_metrics
 
 PLAIN = str(Path(__file__).with_name("plain_agents.py"))
 
@@ -72,6 +77,24 @@ def test_one_that_raises_after_a_cut_off_reply_is_trained_too(outside):
 
 def test_a_limit_is_not_forgotten_when_another_request_is_answered_after_it(outside):
     assert outside().run(DONE, DONE, does="raises late").interaction.outcome.was_cut_short
+
+
+def test_one_that_was_cut_short_counts_as_wrong_in_validation_and_in_the_filter(outside):
+    played = outside()
+    episodes = played.run_all([([DONE], {"returns": {"score": 1, "acc": 1}}), (["D"], {"does": "raises"})])
+    for episode in episodes:
+        episode.score = score_of(episode, played.config)
+    group = Group(QueuedPrompt(0, 0, 0, 0, 0), 0, Progress(), episodes)
+    assert varies(group, "acc") and validation_metrics([group], played.config)["val-core/default/acc/mean@1"] == 0.5
+
+
+def test_its_last_reply_comes_last_and_the_overlong_penalty_goes_by_its_longest_sequence(outside):
+    episode = outside().run(DONE, "Here<|im_end|>", "Final<|im_end|>", does="delegates")
+    assert [sequence.text for sequence in episode.sequences] == ["Here", "Done\nFinal"]
+    longest = len(episode.sequences[1].tokens)
+    for limit, penalty in ((longest + 2, 0), (longest + 1, -0.5), (longest - 4, -1)):
+        shaping = RewardShapingConfig(max_resp_len=limit, overlong_buffer_cfg={"enable": True, "len": 2})
+        assert parts_of(episode, None, shaping).length_penalty == penalty
 
 
 def test_it_gets_no_providers_key(outside, monkeypatch):

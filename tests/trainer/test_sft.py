@@ -2,13 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pandas as pd
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from tests import plain
 from tests.agents.chat import TEMPLATE, chat_overrides, save_chat_model
@@ -17,6 +18,7 @@ from tests.runs import MODEL, ROOT, Run, relative_gap
 from verl_lite.cli.main import main
 from verl_lite.data.records import Place
 from verl_lite.errors import CheckpointError, RefusedError
+from verl_lite.evaluation.targets import configs_for, find_targets
 from verl_lite.sft.keys import load_sft_config
 from verl_lite.sft.rows import read_conversation
 from verl_lite.sft.trainer import SftTrainer
@@ -114,6 +116,28 @@ def test_the_run_folder_is_the_next_runs_model_with_its_adapter_merged(fine_tune
     assert stock_loss(plain.load(started_from), model).item() == pytest.approx(warm.metrics[-1]["val/loss"], rel=1e-5)
     with pytest.raises(CheckpointError, match="verl-lite export"):
         train(f"{MODEL}.path={run.folder}")
+    with pytest.raises(RefusedError, match="inside a checkpoint that this run would set aside"):
+        fine_tune(f"model.path={warm.folder}")
+
+
+def test_the_saved_model_keeps_its_templates_and_stops_where_it_was_taught_to(fine_tune, model, tmp_path):
+    base = shutil.copytree(model, tmp_path / "base")
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template = {"default": TEMPLATE.replace("<eos>", "<tool>"), "tool_use": TEMPLATE}
+    tokenizer.save_pretrained(base)
+    run = fine_tune(f"model.path={base}")
+    saved = run.folder / "global_step_1/actor/model"
+    assert AutoTokenizer.from_pretrained(saved).chat_template == tokenizer.chat_template
+    assert GenerationConfig.from_pretrained(saved).eos_token_id == tokenizer.encode("<eos> <tool>")
+    (config,) = configs_for(find_targets([str(run.folder)], False), [], ("quickstart", None), None)
+    assert config.actor_rollout_ref.model.path == str(base) and config.has_val_rows
+
+
+def test_a_run_that_saved_each_epoch_resumes_under_other_settings(fine_tune):
+    fine_tune("trainer.save_freq=after_each_epoch")
+    run = fine_tune("trainer.save_freq=after_each_epoch", "trainer.total_epochs=2", "optim.lr=5e-6")
+    assert "resume" in [event["kind"] for event in run.lines("events.jsonl")]
+    assert not load_sft_config(["trainer.save_freq=after_each_epoch", "trainer.save_freq=1"]).sft.save_each_epoch
 
 
 def test_the_best_lines_of_a_dump_give_their_episodes_tokens_and_mask(train, settings, tmp_path):
@@ -132,6 +156,8 @@ def test_the_best_lines_of_a_dump_give_their_episodes_tokens_and_mask(train, set
             for one in some
         ]
 
+    shutil.copytree(run.folder / "rollouts", tmp_path / "earlier")
+    shutil.copytree(tmp_path / "earlier", run.folder / "rollouts/superseded/earlier")
     best = [line for line in lines if line["score"] >= 5]
     dumps = [f"data.train_files={run.folder}/rollouts", "data.min_score=5", "data.train_batch_size=1"]
     assert 0 < len(best) < len(lines) and read(settings, *dumps) == episodes(best)

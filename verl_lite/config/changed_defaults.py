@@ -11,6 +11,8 @@ EARLIER_DEFAULTS: dict[str, Any] = {
     f"{MULTI_TURN}.max_tool_failure_ratio": 1.0,
     "actor_rollout_ref.rollout.max_kept_tokens": 0,
     "actor_rollout_ref.actor.router_replay.mode": "disabled",
+    "trainer.max_skipped_share": 1.0,
+    "trainer.check_memory": False,
 }
 
 

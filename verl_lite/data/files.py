@@ -70,6 +70,7 @@ def find_files(pattern: str) -> list[Path]:
 def _shards(folder: str) -> list[Path]:
     """Hidden files are left out, and so are those that start with an underscore, which Spark keeps for itself."""
     names = sorted(name for name in glob.glob("**/*", root_dir=folder, recursive=True) if "/_" not in f"/{name}")
+    names = [name for name in names if "/superseded/" not in f"/{name}"]  # A run has set these dumps aside.
     names = [name for name in names if any(suffix in SUFFIXES for suffix in Path(name.lower()).suffixes)]
     splits = {split for name in names for split in SPLIT_NAME.findall(name.lower())[-1:]}
     if len(splits) > 1:

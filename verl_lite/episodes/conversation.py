@@ -151,6 +151,8 @@ class Conversation:
         keeps_state = bool(state) or call.name in catalog.owners or call.name not in catalog.schemas
         subject = f"The tool {call.name}, called with {preview(call.arguments)},"
         payload = ("call", self._connection.number, call, state)
+        if call.name in catalog.calls_per_second:
+            await self._connection.keep_the_rate(call.name, catalog.calls_per_second[call.name])
         try:
             result: ToolResult = await self._connection.call(subject, *payload, keeps_state=keeps_state)
         except EpisodeError as error:

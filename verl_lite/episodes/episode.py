@@ -55,6 +55,14 @@ class Score:
     value: float
     raw: float
     extras: dict[str, Any]
+    was_cut_short: bool = False  # The agent raised at a limit, so it returned none of its components.
+
+    def component(self, name: str) -> Any:
+        """The score stands in where nothing could have judged this episode, or its failure would not count."""
+        has_own_score = "environment" in self.extras or "agent" in self.extras
+        stands_in = self.was_cut_short or (name == "acc" and has_own_score)
+        value = self.extras.get(name)
+        return self.raw if value is None and stands_in else value
 
 
 @dataclass(eq=False)

@@ -15,10 +15,10 @@ def varies(group: Group, metric: str) -> bool:
         return len({score.raw for score in scores}) > 1
     if metric in ("reward", "seq_reward", "seq_final_reward"):
         return len({score.value for score in scores}) > 1
-    if any(metric not in score.extras for score in scores):
+    if any(metric not in score.extras and score.component(metric) is None for score in scores):
         message = f"algorithm.filter_groups.metric={metric}, but the reward returns no such key."
         raise RewardError(Failure("reward", message))
-    return len({score.extras[metric] for score in scores}) > 1
+    return len({score.component(metric) for score in scores}) > 1
 
 
 def has_tries_left(context: RunContext, seen: int, candidates: int) -> bool:

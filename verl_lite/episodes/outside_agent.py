@@ -54,7 +54,9 @@ class OutsideAgent:
         record.seconds = max(0.0, time.monotonic() - start - transcript.seconds_generating)
         ending = _limit_reached(transcript) or transcript.turns[-1].reply.ending
         text = "\n".join(turn.text for turn in transcript.turns)
-        return Episode(prompt, [_sequence(chain) for chain in chains(transcript.turns)], text, ending, record)
+        # The last reply comes last, since that is where a scorer looks and where the score falls.
+        by_their_ends = sorted(chains(transcript.turns), key=lambda chain: transcript.turns.index(chain[-1]))
+        return Episode(prompt, [_sequence(chain) for chain in by_their_ends], text, ending, record)
 
     def _task(self, prompt: Prompt, key: str) -> AgentTask:
         return AgentTask(

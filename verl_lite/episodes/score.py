@@ -31,8 +31,15 @@ def parts_of(episode: Episode, reward_model: float | None, shaping: RewardShapin
         environment=episode.interaction.reward if episode.interaction else None,
         agent=episode.interaction.outcome if episode.interaction else None,
         reward_model=reward_model,
-        length_penalty=overlong_penalty(len(episode.tokens), shaping) if shaping else 0.0,
+        length_penalty=overlong_penalty(_length_of(episode, shaping), shaping) if shaping else 0.0,
     )
+
+
+def _length_of(episode: Episode, shaping: RewardShapingConfig) -> int:
+    """An agent's sequences share no limit, and each may also fill the room that its prompt has left."""
+    if episode.interaction and episode.interaction.outcome:
+        return min(max(len(sequence.tokens) for sequence in episode.sequences), shaping.max_resp_len)
+    return len(episode.tokens)
 
 
 def add_up(parts: ScoreParts, config: RewardConfig, origin: str) -> Score:
@@ -52,6 +59,9 @@ def add_up(parts: ScoreParts, config: RewardConfig, origin: str) -> Score:
     if parts.agent is not None and parts.agent.score is not None:
         raw += parts.agent.score
         extras |= parts.agent.extras | {"agent": parts.agent.score}
+    was_cut_short = parts.agent is not None and parts.agent.was_cut_short
+    if was_cut_short:
+        extras["agent"] = 0.0
     if parts.function is not None:
         extras |= parts.function.extras
         if config.adds_function_score:
@@ -65,7 +75,7 @@ def add_up(parts: ScoreParts, config: RewardConfig, origin: str) -> Score:
     if isinstance(extras.get("acc"), ImpliedAcc):
         # A function that also scores other sources has to return some number for an environment's rows.
         extras["acc"] = float(extras["acc"]) if parts.environment is None and "agent" not in extras else raw
-    return Score(raw + parts.length_penalty, raw, extras)
+    return Score(raw + parts.length_penalty, raw, extras, was_cut_short)
 
 
 def require_agents_scores(episodes: list[Episode], config: Config) -> None:

@@ -37,6 +37,8 @@ RESET = (
 )
 OF_ANOTHER_MODEL = {"lora_rank": 0, "lora_adapter_path": None, "tokenizer_path": None}
 NO_TRAINING = ("trainer.val_only=true", "data.train_files=[]")
+# A checkpoint that brings only its model need not have had validation rows.
+ANY_PROMPTS = ("~data.sources", "data.val_files=unread")
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,11 @@ def configs_for(
     targets: list[Target], overrides: Sequence[str], preset: tuple[str, str | None] | None, n: int | None
 ) -> list[Config]:
     """Prompts, reward and sampling come from the `preset`, or else from the first checkpoint. Each brings its model."""
-    own = {target.path: _load_saved(target, overrides, preset) for target in targets if target.manifest}
+    own: dict[str, Config] = {}
+    for target in targets:
+        if target.manifest:
+            settings = [*overrides, *ANY_PROMPTS] if preset or own else overrides
+            own[target.path] = _load_saved(target, settings, preset)
     if preset or not own:
         shared = load_config([*(f"~{key}" for key in RESET), *overrides, *NO_TRAINING], *preset or ())
     else:

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from verl_lite.config.roles import PretrainedConfig
+from verl_lite.config.roles import ModelConfig, PretrainedConfig
 from verl_lite.models import mtp
 from verl_lite.models.loading import empty_model, load_model_config, open_model
 from verl_lite.models.multimodal import is_multimodal, towers_of
@@ -56,12 +56,14 @@ def export_model(
     for file in out.glob("*.safetensors"):  # safetensors leaves them to their owner alone, whatever the umask is.
         shutil.copymode(next(out.glob("*config.json")), file)
     for name, content in copied_files.items():
+        (out / name).parent.mkdir(exist_ok=True)
         (out / name).write_bytes(content)
 
 
-def copy_processor(source: PretrainedConfig, description: Path) -> None:
+def copy_processor(source: ModelConfig, description: Path) -> None:
     """Without these files, neither transformers nor vLLM could give the exported model an image."""
-    for name in PROCESSOR_FILES:
+    # The processor's own template would take the place of one that the user gave.
+    for name in PROCESSOR_FILES if source.custom_chat_template else (*PROCESSOR_FILES, "chat_template.json"):
         file = file_of(source.path, name)
         if file:
             shutil.copyfile(file, description / name)
@@ -97,10 +99,10 @@ def _model_to_fill(actor: Path, base: PretrainedConfig, config: Any) -> tuple[An
 def _files_to_copy(description: Path) -> dict[str, bytes]:
     """The content of each file that `save_pretrained` does not write anew, such as the tokenizer's."""
     contents = {}
-    for file in description.iterdir():
+    for file in description.rglob("*"):  # Named chat templates have a folder of their own.
         is_written_anew = file.name in ("config.json", ADAPTER_CONFIG) or "safetensors" in file.name
         if file.is_file() and not is_written_anew:
-            contents[file.name] = file.read_bytes()
+            contents[str(file.relative_to(description))] = file.read_bytes()
     return contents
 
 

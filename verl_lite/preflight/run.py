@@ -91,7 +91,7 @@ def run_preflight(config: Config, reward_functions: tuple[Function, ...] = (), l
     config = settle_hardware(config)
     config = settle_plugins(config)
     config = settle_reward_model(config)
-    config = with_stored_settings(config)
+    config = with_stored_settings(config, engine_is_given)
 
     check_rules(config)
     check_folders(config)

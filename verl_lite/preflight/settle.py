@@ -6,6 +6,7 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from verl_lite.controller import cluster
 from verl_lite.errors import ClusterError, ConfigError
 from verl_lite.reward.function import FROM_PYTHON, Function, names_of
 from verl_lite.run.export import model_in
+from verl_lite.run.files import checkpoints_in
 
 log = logging.getLogger("verl_lite")
 TESTED_VLLM = "0.32.0"
@@ -68,7 +70,19 @@ def settle_paths(config: Config) -> Config:
     for key, value in named.items():
         if value and (value.startswith(("~", ".")) or os.path.isdir(value)):
             values[key] = model_in(_absolute(value), key)
+            _refuse_model_in_own_checkpoint(key, values[key], config)
     return config.with_values(values)
+
+
+def _refuse_model_in_own_checkpoint(key: str, path: str, config: Config) -> None:
+    """A run sets aside and prunes the checkpoints in its folder, and reads its models again when it saves."""
+    folder = Path(_absolute(config.trainer.default_local_dir)).resolve()
+    is_inside = any(Path(path).resolve().is_relative_to(one.resolve()) for one in checkpoints_in(folder).values())
+    if is_inside and not config.trainer.val_only:
+        raise ConfigError(
+            f"{key} is {path}, inside a checkpoint that this run would set aside. "
+            f"Give this run a trainer.default_local_dir other than {folder}."
+        )
 
 
 def settle_reward_functions(config: Config, functions: tuple[Function, ...]) -> Config:

@@ -36,6 +36,7 @@ class Contents:
     chosen: dict[str, Any]
     estimated_bytes: int
     train: PromptSet
+    taught_stop_tokens: tuple[int, ...]
 
 
 class Checkpoints:
@@ -124,7 +125,7 @@ class Checkpoints:
                     checksums |= of_one_rank
                 drafts.check_shards(shard_sizes(draft / name), checksums)
             self._contents.tokenizer.save_pretrained(draft / "actor" / DESCRIPTION)
-            checksums |= models.actor.save_description(draft / "actor")
+            checksums |= models.actor.save_description(draft / "actor", self._contents.taught_stop_tokens)
             base_model = self._config.actor_rollout_ref.model.path
             Manifest(saved, self._contents.identity, base_model, json_safe(metrics)).write(draft, checksums)
             ledger.add_checkpoint(draft, final)

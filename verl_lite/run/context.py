@@ -54,6 +54,7 @@ class Inputs:
     reference: ModelFacts | None = None
     teachers: dict[str, ModelFacts] = field(default_factory=dict)
     reward_functions: tuple[Function, ...] = ()
+    taught_stop_tokens: tuple[int, ...] = ()  # Fine-tuning teaches the model to end its turn on one of these.
 
     @property
     def has_agent(self) -> bool:

@@ -28,6 +28,7 @@ LENGTH_AND_BOOKKEEPING = LENGTH | {
         *("max_restarts", "logger", "log_val_generations", "project_name"),
     )
 }
+LENGTH_AND_BOOKKEEPING |= {"sft.save_each_epoch", "sft.test_each_epoch"}
 
 
 def changed_settings(config: Config, checkpoint: Path, manifest: Manifest) -> dict[str, tuple[Any, Any]]:
@@ -40,7 +41,8 @@ def is_only_a_result(config: Config, state: dict[str, Any]) -> bool:
     if config.trainer.resume_mode != "auto" or not state.get("is_last") or state["validation_pending"]:
         return False
     earlier = state["config"]["trainer"]
-    return earlier["save_freq"] <= 0 and not earlier["best_checkpoint_metric"]
+    saved_each_epoch = state["config"].get("sft", {}).get("save_each_epoch")
+    return earlier["save_freq"] <= 0 and not (saved_each_epoch or earlier["best_checkpoint_metric"])
 
 
 def reasons_to_start_again(config: Config, state: dict[str, Any]) -> list[str]:

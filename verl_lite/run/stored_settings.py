@@ -18,7 +18,7 @@ log = logging.getLogger("verl_lite")
 DATE = "data.template_date"
 
 
-def with_stored_settings(config: Config) -> Config:
+def with_stored_settings(config: Config, engine_is_given: bool = True) -> Config:
     """A new run gets today's date. The config's paths and hardware must be settled."""
     new_run = config.with_values({DATE: config.data.template_date or date.today().isoformat()})
     checkpoint = likely_checkpoint(config.trainer)
@@ -31,7 +31,9 @@ def with_stored_settings(config: Config) -> Config:
         if not is_set(config, key) and default != value_of(config, key)
     }
     resumed = config.with_values(kept | {DATE: config.data.template_date or _date_of_run(checkpoint, state)})
-    if reasons_to_start_again(resumed, state):
+    # The model may still rule out the engine that the hardware has suggested.
+    undecided = set() if engine_is_given else {"actor_rollout_ref.rollout.name"}
+    if set(reasons_to_start_again(resumed, state)) - undecided:
         return new_run
     if kept:
         present = present_defaults()

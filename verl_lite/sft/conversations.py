@@ -40,6 +40,11 @@ class ConversationReader:
         self._stop_tokens = stop_tokens
         self._template = cache(self._new_template)
 
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        """A base model's own stop token is often not the one with which its new template ends a turn."""
+        return tuple(sorted(self._template(self._settings.enable_thinking_default).end_tokens))
+
     def read(self, records: Iterable[tuple[Place, Record]]) -> Iterator[Prompt]:
         overlong = []
         for place, record in records:

@@ -15,6 +15,7 @@ from verl_lite.config.verl_names import REFERENCE
 from verl_lite.config.violations import Violation
 
 PRESET = "sft_trainer_engine"
+EACH_EPOCH = "after_each_epoch"
 FSDP = f"{ACTOR}.fsdp_config"
 # The longest match wins, and covers all keys under it.
 RENAMED = {
@@ -60,7 +61,10 @@ def load_sft_config(
     file = find_file(config_name, config_path)
     given, violations = read_settings(overrides, file)
     settings = read_settings([], find_file(PRESET, None))[0]
+    last_given = {setting.name: setting for setting in given}
     for setting in given:
+        if setting.value == EACH_EPOCH and setting is not last_given[setting.name]:
+            continue  # It becomes a key of its own, which a later number would not override.
         if setting.name in GROUPS and isinstance(setting.value, str):
             if setting.value != GROUPS[setting.name]:
                 violations.append(Violation(setting.name, f"{setting.value} is not supported. Use FSDP's keys."))
@@ -77,7 +81,7 @@ def _in_our_names(setting: Setting) -> Setting:
     value = map_strings(setting.value, rename_references)
     if name == "sft.enable_thinking_default" and value == "none":
         value = None
-    if name in ("trainer.save_freq", "trainer.test_freq") and value == "after_each_epoch":
+    if name in ("trainer.save_freq", "trainer.test_freq") and value == EACH_EPOCH:
         return replace(setting, name=name.replace("trainer.", "sft.").replace("_freq", "_each_epoch"), value=True)
     return replace(setting, name=name, value=value)
 

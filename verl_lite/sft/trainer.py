@@ -130,4 +130,12 @@ def _load_inputs(config: Config, _: tuple[Function, ...]) -> Inputs:
     if not config.only_evaluates:
         check_training_prompts(config, train)
     val = load("val", data.val_files, data.val_max_samples)
-    return Inputs(tokenizer, train, val, sources={}, actor=actor, has_pictures=bool(processor))
+    return Inputs(
+        tokenizer,
+        train,
+        val,
+        sources={},
+        actor=actor,
+        has_pictures=bool(processor),
+        taught_stop_tokens=reader.end_tokens,
+    )

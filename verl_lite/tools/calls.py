@@ -130,6 +130,7 @@ class Catalog:
     environments: dict[str, str | None] = field(default_factory=dict)
     environment_schemas: dict[str, dict[str, Schema]] = field(default_factory=dict)
     agent_columns: tuple[str, ...] = ()
+    calls_per_second: dict[str, float] = field(default_factory=dict)
 
     @property
     def all_schemas(self) -> dict[str, Schema]:

@@ -104,6 +104,11 @@ class Host:
             schemas=_schemas(self._tools),
             class_tools=frozenset(name for name, tool in self._tools.items() if isinstance(tool, ClassTool)),
             owners={name: owner.__name__ for name, owner in owners.items()},
+            calls_per_second={
+                name: tool.calls_per_second
+                for name, tool in self._tools.items()
+                if isinstance(tool, McpTool) and tool.calls_per_second
+            },
             environments={name: signature_problem(kind, environment.kwargs) for name, kind in self._classes.items()},
             environment_schemas={name: _schemas(own) for name, own in self._environment_tools.items()},
             agent_columns=self._agent.required_columns if settings.agent.is_on else (),

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any
 
@@ -17,6 +16,10 @@ CONNECTING_S = 100
 
 class ServerLostError(BadReturnError):
     """A server that has ended is no fault of the model's, so the model is not told."""
+
+
+class McpError(Exception):
+    """A tool has failed on arguments that fit its schema."""
 
 
 class _Connection:
@@ -68,7 +71,7 @@ class McpTool:
         self._connection = connection
         self._listed = listed
         self._entry = entry
-        self._free_at = 0.0
+        self.calls_per_second = entry.calls_per_second
 
     def schema(self) -> Schema:
         description = self._listed.get("description") or self.name
@@ -76,7 +79,6 @@ class McpTool:
         return {"type": "function", "function": function}
 
     async def __call__(self, arguments: dict[str, Any]) -> Returned:
-        await self._keep_the_rate()
         session = await self._connection.session()
         try:
             answer = await asyncio.wait_for(session.call_tool(self.name, arguments), self._entry.timeout_s)
@@ -88,16 +90,15 @@ class McpTool:
         pictures = [block for block in result["content"] if block["type"] == "image"]
         text = "\n".join(_text_of(block) for block in result["content"] if block["type"] != "image")
         if result.get("isError"):  # The protocol does not tell wrong arguments from a fault of the tool.
-            raise BadArgumentsError(text)
+            raise McpError(text) if self._accepts(arguments) else BadArgumentsError(text)
         if pictures:
             return Returned([text, *({"type": "image", "url": f"data:;base64,{one['data']}"} for one in pictures)])
         return Returned(text or json.dumps(result.get("structuredContent") or "", ensure_ascii=False).strip('"'))
 
-    async def _keep_the_rate(self) -> None:
-        if self._entry.calls_per_second:
-            start = max(time.monotonic(), self._free_at)
-            self._free_at = start + 1 / self._entry.calls_per_second
-            await asyncio.sleep(start - time.monotonic())
+    def _accepts(self, arguments: dict[str, Any]) -> bool:
+        from jsonschema import Draft202012Validator
+
+        return Draft202012Validator(self._listed["inputSchema"]).is_valid(arguments)
 
 
 def mcp_tools(entry: McpEntry) -> list[McpTool]:

@@ -51,6 +51,7 @@ class Toolbox:
         self._runners = runners
         self.environment_slots = asyncio.Semaphore(self._settings.max_open_environments)
         self.closing: set[Future[Any]] = set()
+        self.free_at: dict[str, float] = {}  # When each tool with a rate limit may be called next.
         self.unclosed: set[int] = set()  # The episodes whose environment has been asked for, and has not closed.
 
     def connect(self, alone: bool) -> "Connection":
@@ -100,6 +101,12 @@ class Connection:
         self._slot_loop = asyncio.get_running_loop()
         self._has_state = True
         self._toolbox.unclosed.add(self.number)
+
+    async def keep_the_rate(self, tool: str, calls_per_second: float) -> None:
+        """On the driver, the wait counts against no time limit, and the rate holds over all processes."""
+        start = max(time.monotonic(), self._toolbox.free_at.get(tool, 0.0))
+        self._toolbox.free_at[tool] = start + 1 / calls_per_second
+        await asyncio.sleep(start - time.monotonic())
 
     async def call(self, subject: str, *payload: Any, keeps_state: bool = False) -> Any:
         # An episode that runs alone may hold the only process, so all its calls go there.

@@ -10,7 +10,14 @@ from verl_lite.run.context import RunContext
 
 def checkpoint_contents(context: RunContext) -> Contents:
     inputs = context.inputs
-    return Contents(_identity(context), inputs.tokenizer, context.chosen, _estimated_bytes(context), inputs.train)
+    return Contents(
+        identity=_identity(context),
+        tokenizer=inputs.tokenizer,
+        chosen=context.chosen,
+        estimated_bytes=_estimated_bytes(context),
+        train=inputs.train,
+        taught_stop_tokens=inputs.taught_stop_tokens,
+    )
 
 
 def _estimated_bytes(context: RunContext) -> int:

@@ -54,6 +54,8 @@ class InputsByName:
         values = [episode.score.extras.get(name) for episode in self._episodes]
         if all(value is None for value in values):
             values = [column_of(episode.prompt, name) for episode in self._episodes]
+        else:
+            values = [episode.score.component(name) for episode in self._episodes]
         self._check_that_it_exists(name, values)
         if all(isinstance(value, int | float | None) for value in values):
             return np.array(values, float)

@@ -66,12 +66,10 @@ def validation_metrics(groups: list[Group], config: Config) -> dict[str, float]:
 
 def _series_of(episodes: list[Episode]) -> dict[str, np.ndarray]:
     """The score and its numeric components, with a value for each episode."""
-    extras = [episode.score.extras for episode in episodes]
-    series = numeric_extras(extras)
+    series = numeric_extras([episode.score.extras for episode in episodes])
+    if "acc" in series:
+        series |= numeric_extras([{"acc": episode.score.component("acc")} for episode in episodes])
     series["reward"] = np.array([episode.score.value for episode in episodes])
-    if "acc" in series:  # No built-in scorer judges a row that has an environment, so its score stands in.
-        has_environment = np.array(["environment" in one for one in extras])
-        series["acc"] = np.where(has_environment & np.isnan(series["acc"]), series["reward"], series["acc"])
     return series
 
 

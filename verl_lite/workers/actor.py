@@ -1,5 +1,6 @@
 """The policy that is trained."""
 
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +102,7 @@ class Actor(TrainedRole):
         return Batch(per_row, meta)
 
     @register(Dispatch.RANK_ZERO, slow=True)
-    def save_description(self, folder: Path) -> dict[Path, str]:
+    def save_description(self, folder: Path, taught_stop_tokens: tuple[int, ...] = ()) -> dict[Path, str]:
         """What an export needs besides the tokenizer and the shards, and the export itself if it is asked for.
 
         Returns the checksums of the description's files, which this node still has in its page cache.
@@ -109,7 +110,10 @@ class Actor(TrainedRole):
         model = self.engine.head.model
         description = folder / DESCRIPTION
         model.config.save_pretrained(description)
-        model.generation_config.to_json_file(description / "generation_config.json")
+        generation = deepcopy(model.generation_config)
+        if taught_stop_tokens:
+            generation.eos_token_id = list(taught_stop_tokens)
+        generation.to_json_file(description / "generation_config.json")
         if model.is_remote_code():
             custom_object_save(model, description)
         if is_multimodal(model.config):
