@@ -256,3 +256,21 @@ def test_a_separate_rollout_shares_one_machines_gpus_with_the_trainer(on_gpus, t
 def test_two_groups_that_need_more_gpus_than_there_are_are_refused(on_gpus):
     with pytest.raises(ClusterError, match=r"needs 10 GPUs .* only 8"):
         on_gpus("0.5B", 8, 80, "trainer.n_gpus_per_node=8", *ahead("separate_async", 1, 2))
+
+
+def test_the_rollouts_keys_count_only_where_its_engine_reads_them(on_gpus):
+    usual = on_gpus("1.5B", 1, 45).memory_gib
+    assert on_gpus("1.5B", 1, 45, f"{ROLLOUT}.max_model_len=131072").memory_gib == usual
+    assert on_gpus("1.5B", 1, 45, f"{ROLLOUT}.free_cache_engine=false", f"{ROLLOUT}.kv_cache_gb=1").memory_gib < 40
+    with pytest.raises(ClusterError, match="for one sequence, which is more than kv_cache_gb"):
+        on_gpus("1.5B", 8, H100, f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.kv_cache_gb=0.01", has_vllm=True)
+
+
+def test_a_judge_counts_once_on_one_gpu_and_needs_room_for_its_cache(on_gpus, tmp_path):
+    folder = save_shape(tmp_path / "judge", "7B")
+    (folder / "chat_template.jinja").write_text("{% for one in messages %}{{ one.content }}{{ eos_token }}{% endfor %}")
+    judged = [f"reward.reward_model={{enable: true, generative: true, model_path: {folder}}}", "reward.num_workers=1"]
+    judged.append(f"reward.custom_reward_function.path={ROOT}/tests/reward/judged.py")
+    assert on_gpus("0.5B", 1, 32, *judged).memory_gib < 30
+    with pytest.raises(ClusterError, match=r"(?s)judge has no room.*rollout.gpu_memory_utilization=0.85"):
+        on_gpus("0.5B", 4, 24, *judged, "reward.reward_model.rollout.gpu_memory_utilization=0.5")

@@ -5,11 +5,14 @@ import torch
 from transformers import AutoTokenizer
 
 from tests import plain
-from tests.agents.chat import save_chat_model
+from tests.agents.chat import WORDS, save_chat_model
+from tests.models.families import save_family
 from tests.reward.judged import question_about
 from tests.runs import ahead
 from tests.tiny import save_rows
+from verl_lite import load_config
 from verl_lite.errors import RefusedError, RewardError
+from verl_lite.preflight import run_preflight
 
 FUNCTION = "reward.custom_reward_function"
 JUDGED = f"{FUNCTION}.path={Path(__file__).with_name('judged.py')}"
@@ -75,3 +78,10 @@ def test_a_function_that_hangs_beside_a_judge_is_named(name, judge, train):
 def test_a_judge_that_nothing_could_call_is_refused(setting, message, judge, train):
     with pytest.raises(RefusedError, match=message):
         train(*with_judge(judge), setting)
+
+
+def test_a_judge_needs_no_classifier_in_its_family(judge, tiny, tmp_path):
+    folder = save_family(tmp_path / "granite", "Granite", vocab_size=len(WORDS))
+    AutoTokenizer.from_pretrained(judge).save_pretrained(folder)
+    inputs = run_preflight(load_config(tiny.overrides(tmp_path, *with_judge(folder)))).context.inputs
+    assert inputs.judge.model.config.model_type == "granite"

@@ -347,7 +347,7 @@ class JudgeRolloutConfig(Section):
     do_sample: bool = key(True, "False decodes greedily where a request to the judge sets no temperature.")
     max_num_seqs: Count = key(256, "The most replies that one of the judge's engines decodes at once.")
     max_num_batched_tokens: Count = key(8192, "The most prompt tokens in one of the judge's forward passes.")
-    gpu_memory_utilization: Share = key(0.5, "The judge's share of each GPU while it is at work.")
+    gpu_memory_utilization: Share = key(0.85, "The most of each GPU that the judge takes while it is at work.")
 
     @property
     def engine(self) -> RolloutConfig:
@@ -394,3 +394,8 @@ class RewardModelConfig(Section):
     @property
     def source(self) -> PretrainedConfig:
         return PretrainedConfig(path=self.model_path or "", trust_remote_code=self.trust_remote_code)
+
+    @property
+    def as_a_judge(self) -> ModelConfig:
+        """A judge is built as the policy is, with its output layer."""
+        return ModelConfig(**self.source.model_dump())

@@ -6,6 +6,7 @@ from verl_lite.config.schema import Config
 from verl_lite.data.tokenizer import load_tokenizer
 from verl_lite.errors import ConfigError, ModelError
 from verl_lite.models.facts import RewardModelFacts
+from verl_lite.models.loading import load_model_config
 from verl_lite.preflight.models import inspect_model, stop_tokens
 from verl_lite.preflight.outside_agent import inspect_outside_agent
 from verl_lite.run.context import JudgeSetup
@@ -18,7 +19,10 @@ def settle_reward_model(config: Config) -> Config:
     settings = config.reward.reward_model
     if not settings.enable or not settings.model_path or settings.generative is not None:
         return config
-    kinds = inspect_model(settings.source, f"{KEY}.model_path").whole_config.architectures or []
+    try:
+        kinds = load_model_config(settings.source).architectures or []
+    except Exception:  # `inspect_model` meets the same error later, and explains it.
+        kinds = []
     generates = any(kind.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for kind in kinds)
     return config.with_values({f"{KEY}.generative": generates})
 
@@ -27,7 +31,7 @@ def inspect_judge(config: Config) -> JudgeSetup:
     settings = config.reward.reward_model
     if find_spec("aiohttp") is None:
         raise ConfigError('A judge needs aiohttp. Run pip install ".[agents]" in the verl_lite checkout.')
-    model = inspect_model(settings.source, f"{KEY}.model_path")
+    model = inspect_model(settings.as_a_judge, f"{KEY}.model_path")
     tokenizer = load_tokenizer(settings.source.path, settings.trust_remote_code)
     if not tokenizer.chat_template:
         raise ModelError(

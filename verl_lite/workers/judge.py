@@ -11,17 +11,13 @@ from verl_lite.workers.role import ModelRole
 from verl_lite.workers.rollout import Rollout
 
 
-def _model_of(config: Config) -> ModelConfig:
-    return ModelConfig(**config.reward.reward_model.source.model_dump())
-
-
 class JudgeWeights(ModelRole):
     def __init__(self, config: Config, plan: Plan) -> None:
         super().__init__(config, plan)
         settings = config.reward.reward_model
         self.engine = self.build_engine(
             head=PolicyHead,
-            source=_model_of(config),
+            source=settings.as_a_judge,
             fsdp=settings.fsdp,
             expert_parallel=settings.expert_parallel_size,
             towers="removed",
@@ -42,4 +38,5 @@ class JudgeRollout(Rollout):
         self._engine.sleep()
 
     def _what_it_runs(self) -> tuple[ModelConfig, RolloutConfig, None]:
-        return _model_of(self.config), self.config.reward.reward_model.rollout.engine, None
+        settings = self.config.reward.reward_model
+        return settings.as_a_judge, settings.rollout.engine, None

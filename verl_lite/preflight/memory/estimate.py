@@ -93,7 +93,7 @@ class Estimate:
             if self.config.trainer.val_only and role.name != "reward_model":  # Validation only generates and scores.
                 needs[name] = beside
             elif role.name == "reward_model" and self.config.reward.reward_model.judges:
-                needs[name] = beside + self._judge_engine(role.model)
+                needs[name] = beside + self.judge_engine(role.model) - self._shared_with_the_engine(role)
             elif role.recompute and name == role.passes[0]:
                 needs[name] = beside + work.update_bytes(value_of(self.config, role.recompute))
             else:
@@ -139,7 +139,8 @@ class Estimate:
     def sequence_bytes(self) -> int:
         """The keys and values of the longest sequence."""
         token = rollout_memory.token_bytes(self.rollout, self._actor.config, self._width)
-        return token * (self.rollout.max_model_len or self.config.max_sequence_length)
+        vllms_context = self.rollout.max_model_len if self.rollout.name == "vllm" else None
+        return token * (vllms_context or self.config.max_sequence_length)
 
     @property
     def engine_without_cache(self) -> float:
@@ -163,13 +164,19 @@ class Estimate:
             return max(self.share, self.smallest_engine)
         return self.smallest_engine
 
-    def _judge_engine(self, model: ModelFacts) -> float:
+    def judge_engine(self, model: ModelFacts) -> float:
         settings = self.config.reward.reward_model.rollout
         cache = (
             FEWEST_SEQUENCES * settings.context * rollout_memory.token_bytes(settings.engine, model.config, self._width)
         )
         working = rollout_memory.working_bytes(settings.engine, model.config) if self._on_cuda else 0
         return model.parameters * self._width + cache + working
+
+    def _shared_with_the_engine(self, judge: Role) -> float:
+        """Weights that are neither sharded nor offloaded are the engine's own."""
+        fsdp = self._fsdp(judge)
+        is_copied = fsdp.shards(self._plan.world_size) > 1 or fsdp.param_offload or fsdp.offload_policy
+        return 0 if is_copied else self._weights(judge)
 
     def _generation(self) -> float:
         return self._engine() + (self._bucket() if self._is_separate else self.training_state())
@@ -187,7 +194,9 @@ class Estimate:
         if self._is_separate or self.config.sft.enable:
             return 0
         if not self.rollout.free_cache_engine:
-            return max(self.share, self.smallest_engine) if self._on_cuda else self.rollout_weights
+            if not self._on_cuda:
+                return self.rollout_weights
+            return self.smallest_engine if self.rollout.kv_cache_gb else max(self.share, self.smallest_engine)
         may_capture = self._uses_triton and not self.rollout.enforce_eager
         if (
             self.rollout.name == "hf"

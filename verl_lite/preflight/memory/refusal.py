@@ -43,6 +43,7 @@ PHASES = {
     GENERATION: GENERATION,
     SYNC: SYNC,
 }
+JUDGES_SHARE = "reward.reward_model.rollout.gpu_memory_utilization"
 MOST_NODES = 64
 TRY_ANYWAY = "The estimate takes every sequence at its longest. To try anyway, set trainer.check_memory=false."
 
@@ -109,6 +110,15 @@ def _problem(config: Config, inputs: Inputs, hardware: Hardware, usable: float) 
             f"its share of a GPU is {_gib(estimate.share)} (gpu_memory_utilization="
             f"{estimate.rollout.gpu_memory_utilization})."
         )
+    given_cache = (estimate.rollout.kv_cache_gb or 0) * GIB
+    if estimate.rollout.name == "vllm" and 0 < given_cache < estimate.sequence_bytes:
+        return f"vLLM needs {estimate.sequence_bytes / GIB:.2f} GiB for one sequence, which is more than kv_cache_gb."
+    judges_share = config.reward.reward_model.rollout.gpu_memory_utilization * hardware.device
+    if inputs.judge and estimate.judge_engine(inputs.judge.model) > judges_share:
+        return (
+            f"The judge has no room for a KV cache. With its weights it needs "
+            f"{_gib(estimate.judge_engine(inputs.judge.model))}, and {JUDGES_SHARE} gives it {_gib(judges_share)}."
+        )
     offloaded = estimate.offloaded() * (config.trainer.n_gpus_per_node or 1)
     if offloaded > usable * hardware.host:
         return f"Offload needs {_gib(offloaded)} of host memory on each node, and a node has {_gib(hardware.host)}."
@@ -165,6 +175,8 @@ def _savings(config: Config, inputs: Inputs) -> Iterator[Choices]:
     else:
         yield {f"{ROLLOUT}.free_cache_engine": True}
         yield {SHARE: "largest"}
+    if inputs.judge:
+        yield {JUDGES_SHARE: LARGEST_SHARE}
     if config.actor_rollout_ref.rollout.kv_cache_gb:
         yield {f"{ROLLOUT}.kv_cache_gb": None}
     yield {f"{ROLLOUT}.max_num_seqs": min(256, config.actor_rollout_ref.rollout.max_num_seqs)}
