@@ -22,7 +22,9 @@ from verl_lite.cli.main import main
 from verl_lite.config.plan import PassPlan
 from verl_lite.config.roles import ModelConfig, OptimConfig
 from verl_lite.engine.engine import Engine, EngineSpec
-from verl_lite.engine.heads import PolicyHead
+from verl_lite.engine.heads import ClassifierHead, PolicyHead, ValueHead
+from verl_lite.models.loading import load_model_config
+from verl_lite.models.mtp import mtp_weights
 from verl_lite.preflight import run_preflight
 from verl_lite.rollout.interface import Request, Sampling, generate
 
@@ -70,6 +72,15 @@ def test_verls_way_to_turn_on_yarn_keeps_the_models_own_base(family, model_confi
     assert after.items() >= (before | {"rope_type": "yarn", "factor": 4.0}).items()
 
 
+def test_scaling_that_is_turned_off_or_given_in_two_forms(model_config, tmp_path):
+    yarn = {"type": "yarn", "rope_type": "yarn", "factor": 4.0, "rope_theta": 1e6}
+    qwen = save_family(tmp_path / "qwen", "Qwen2", rope_parameters=yarn)
+    assert model_config(qwen, f"{OVERRIDE}.rope_scaling=null").rope_parameters == THETA["rope_parameters"]
+    both = "{rope_scaling: {rope_type: linear, factor: 2.0}, rope_parameters: {sliding_attention: {rope_theta: 50.0}}}"
+    rope = model_config(save_family(tmp_path / "gemma", "Gemma 3"), f"{OVERRIDE}={both}").rope_parameters
+    assert (rope["full_attention"]["factor"], rope["sliding_attention"]["rope_theta"]) == (2, 50)
+
+
 def test_an_override_reaches_what_is_derived_from_it_or_named_otherwise(model_config, tmp_path):
     qwen = save_family(tmp_path / "qwen", "Qwen2", **THETA)
     window = f"{OVERRIDE}={{use_sliding_window: true, sliding_window: 4, max_window_layers: 1, rope_theta: 500.0}}"
@@ -88,6 +99,8 @@ def test_an_override_reaches_what_is_derived_from_it_or_named_otherwise(model_co
         ("rope_scaling.factor=4.0", "scale nothing without a type"),
         ("attention_dropout=0.1", "dropout is always off"),
         ("temperature=0.5", "has no such value"),
+        ("use_sliding_window=true", "no layer would have a window"),
+        ("partial_rotary_factor=0.5", "rotates its whole heads"),
     ],
 )
 def test_an_override_that_would_not_reach_the_model_is_refused(override, message, model_config, tmp_path):
@@ -103,7 +116,10 @@ def test_each_sequence_has_the_rotary_frequencies_of_its_own_length(rope, tmp_pa
     pairs = zip(prompts, responses, strict=True)
     expected = np.concatenate([plain.log_probs_and_entropy(plain.load(tmp_path), *pair)[0].detach() for pair in pairs])
     engine = Engine(EngineSpec(PolicyHead, ModelConfig(path=str(tmp_path)), CPU, torch.float32))
-    for rows in (1, 4):
+    for layout, rows in (("packed", 1), ("packed", 4), ("padded", 4)):
+        if layout == "padded":
+            engine.head.layout = layout
+            engine.head.model.set_attn_implementation("sdpa")
         ours = engine.forward(batch_of(prompts, responses), PassPlan(max_rows=rows))["log_probs"].values
         np.testing.assert_allclose(ours, expected, atol=1e-4)
 
@@ -119,6 +135,39 @@ def test_each_sequence_has_the_rotary_frequencies_of_its_own_length(rope, tmp_pa
                 one.columns["rollout_log_probs"], stock_generation(tmp_path, rope, request), atol=1e-4
             )
     assert len(set(map(tuple, tokens_of(drawn).values()))) > 1
+
+
+def test_a_reward_models_rotary_frequencies_do_not_depend_on_its_batch(tmp_path):
+    save_model(tmp_path, "phi3", initializer_range=0.2, pad_token_id=0, **ROPES["longrope"])
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path, num_labels=1)
+    stock.save_pretrained(tmp_path)
+    texts = [[3, 4, 5, 6], [6, 7] * 8]
+    engine = Engine(EngineSpec(ClassifierHead, ModelConfig(path=str(tmp_path)), CPU, torch.float32))
+    ours = engine.forward(batch_of([[3]] * 2, texts), PassPlan(max_rows=2))["logits"]
+    np.testing.assert_allclose(ours, [stock(torch.tensor([text])).logits[0].detach() for text in texts], atol=1e-4)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_a_critic_that_was_trained_elsewhere_keeps_its_head(file, tmp_path):
+    stock = transformers.AutoModelForTokenClassification.from_pretrained(save_model(tmp_path), num_labels=1)
+    torch.nn.init.constant_(stock.score.bias, 0.5)
+    stock.save_pretrained(tmp_path)
+    if file.endswith(".bin"):
+        (tmp_path / "model.safetensors").unlink()
+        torch.save(stock.state_dict(), tmp_path / file)
+    engine = Engine(EngineSpec(ValueHead, ModelConfig(path=str(tmp_path)), CPU, torch.float32))
+    ours = engine.forward(batch_of([[3, 4]], [[5, 6]]), PassPlan(max_rows=1))["values"].values
+    np.testing.assert_allclose(ours, stock(torch.tensor([[3, 4, 5]])).logits[0, 1:, 0].detach(), atol=1e-5)
+
+
+def test_fp32_weights_in_a_bf16_checkpoint_are_not_rounded(tmp_path):
+    file = save_family(tmp_path, "Qwen3.5 with vision") / "model.safetensors"
+    stored = {name: one if name.endswith("A_log") else one.bfloat16() for name, one in load_file(file).items()}
+    save_file(stored, file, {"format": "pt"})
+    engine = Engine(EngineSpec(PolicyHead, ModelConfig(path=str(tmp_path)), CPU, torch.float32, optim=OptimConfig()))
+    loaded = engine.head.model.state_dict()
+    names = [name for name in stored if name.endswith("A_log")]
+    assert names and all(torch.equal(loaded[name], stored[name]) for name in names)
 
 
 @torch.no_grad()
@@ -157,6 +206,28 @@ def test_an_adapter_with_a_tensor_that_has_no_place_is_refused(fault, message, m
     save_file(dict(others + renamed), file)
     with pytest.raises(ModelError, match=message):
         model_config(tiny.model, f"{MODEL}.lora_adapter_path={file.parent}")
+
+
+def test_an_adapter_that_changes_the_base_weights_is_refused(model_config, tiny, tmp_path):
+    file = save_adapter(tiny.model, tmp_path / "adapter") / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"init_lora_weights": "pissa"}))
+    with pytest.raises(ModelError, match="changes the base weights"):
+        model_config(tiny.model, f"{MODEL}.lora_adapter_path={file.parent}")
+
+
+@pytest.mark.parametrize("excluded", ["'.*experts.*'", "[experts]"])
+def test_an_exclusion_that_peft_would_pass_over_is_refused(excluded, model_config, tmp_path):
+    model = save_family(tmp_path / "model", "Qwen3-MoE")
+    with pytest.raises(ModelError, match=r"in spite of \S+exclude_modules"):
+        model_config(model, f"{MODEL}.lora_rank=2", f"{MODEL}.exclude_modules={excluded}")
+    model_config(model, f"{MODEL}.lora_rank=2", f"{MODEL}.exclude_modules=[o_proj]")
+
+
+def test_layers_that_an_override_has_cut_are_no_mtp_weights(tmp_path):
+    file = save_model(tmp_path) / "model.safetensors"
+    save_file(load_file(file) | {"model.layers.2.eh_proj.weight": torch.ones(2)}, file)
+    cut = load_model_config(ModelConfig(path=str(tmp_path), override_config={"num_hidden_layers": 1}))
+    assert list(mtp_weights(ModelConfig(path=str(tmp_path)), cut, torch.float32)) == ["model.layers.1.eh_proj.weight"]
 
 
 def test_an_encoder_is_refused(model_config, tmp_path):

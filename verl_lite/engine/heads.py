@@ -191,7 +191,7 @@ class ValueHead(Head):
 
     def forward(self, inputs: Pack | PaddedRows) -> dict[str, Tensor]:
         scores = self.model.score(self.hidden_states(inputs))
-        values = scores[:, 0].to(torch.float32, copy=True)  # FSDP warns of views.
+        values = scores[:, 0].float() + self.model.score_bias
         return {"values": inputs.assemble(values)}
 
 
@@ -215,6 +215,10 @@ class ClassifierHead(Head):
         is_token = torch.arange(int(texts.lengths.max())) < torch.tensor(texts.lengths)[:, None]
         input_ids = torch.full(is_token.shape, self._pad_id() or 0)
         input_ids[is_token] = torch.tensor(texts.values, dtype=torch.int64)
+        if self.rotary.rule:
+            # Padding counts as the longest row, or its positions would make a short row's frequencies long ones.
+            lengths = torch.where(is_token, is_token.sum(1, keepdim=True), is_token.shape[1])
+            self.rotary.lengths = lengths.to(device)
         return input_ids.to(device), is_token.long().to(device)
 
     def forward(self, inputs: tuple[Tensor, Tensor]) -> dict[str, Tensor]:

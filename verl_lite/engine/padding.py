@@ -32,7 +32,8 @@ class PaddedRows(Targets):
         positions = np.arange(tokens.shape[1])
         predicts_a_target = (positions >= prompts.lengths[:, None] - 1) & (positions < lengths[:, None])
         super().__init__(batch, np.flatnonzero(predicts_a_target), slice(0, tokens.size), sequence_group(1), device)
-        self.sequence_lengths = np.broadcast_to(lengths[:, None] + 1, tokens.shape)
+        # Padding counts as the longest row, or its positions would make a short row's rotary frequencies long ones.
+        self.sequence_lengths = np.where(positions < lengths[:, None], lengths[:, None], lengths.max()) + 1
 
     def model_inputs(self) -> dict[str, Any]:
         return {"input_ids": self.input_ids, "use_cache": False}

@@ -14,7 +14,8 @@ from verl_lite.config.roles import PretrainedConfig
 from verl_lite.models.multimodal import class_for, without_towers
 from verl_lite.models.overrides import with_overrides
 from verl_lite.models.quantized import partial_blocks_allowed
-from verl_lite.models.weight_files import file_of, files_by_tensor
+from verl_lite.models.weight_files import file_of, files_by_tensor, fp32_tensors
+from verl_lite.models.weights import from_the_layers_on, state_of
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -78,6 +79,8 @@ def open_model(
     if unused:
         raise ValueError(f"transformers does not apply these scales of {source.path}: {unused[:4]}. Use bf16 weights.")
 
+    if model.dtype != torch.float32:
+        _restore_fp32_weights(model, source.path)
     for name in unloaded:
         model.get_parameter(name).data *= 0.01  # Or a new value head's noise would drown the first rewards.
     # Computed buffers, such as Gemma's embedding scale, would keep the rounding of the stored precision.
@@ -85,6 +88,15 @@ def open_model(
         if name not in stored:
             model.get_buffer(name).data = buffer
     return model.eval()
+
+
+def _restore_fp32_weights(model: Any, path: str) -> None:
+    """A bf16 checkpoint may keep a few sensitive weights in fp32, such as a hybrid's `A_log`. Loading rounds them."""
+    loaded = {from_the_layers_on(name): tensor for name, tensor in state_of(model).items()}
+    for name, stored in fp32_tensors(path):
+        tensor = loaded.get(from_the_layers_on(name))
+        if tensor is not None and torch.equal(tensor, stored.to(tensor.dtype)):
+            tensor.data = stored
 
 
 def empty_policy(source: PretrainedConfig, with_towers: bool = False) -> Any:

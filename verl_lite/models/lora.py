@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from verl_lite.config.roles import ModelConfig
 from verl_lite.devices.collectives import gather_full
 from verl_lite.models.multimodal import is_multimodal, towers_of
-from verl_lite.models.weights import state_of
+from verl_lite.models.weights import LANGUAGE_MODEL, from_the_layers_on, state_of
 
 ADAPTER = "default"
 PEFT_PREFIX = "base_model.model."
-LANGUAGE_MODEL = re.compile(r"^(?:model\.|language_model\.)+(?=layers\.)")
+# peft's other ways to start an adapter, such as PiSSA, take a part out of the base weights.
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def add_adapter(model: Any, config: ModelConfig) -> Any:
@@ -27,8 +28,13 @@ def add_adapter(model: Any, config: ModelConfig) -> Any:
     if config.lora_adapter_path:
         adapter = LoraConfig.from_pretrained(config.lora_adapter_path)
         adapter.inference_mode = False
+        if adapter.init_lora_weights not in PLAIN_STARTS:
+            raise ValueError(
+                f"the adapter {config.lora_adapter_path} has init_lora_weights={adapter.init_lora_weights}, which "
+                "changes the base weights. Merge it into the model with peft, and train a new adapter on that."
+            )
         if isinstance(adapter.target_modules, set):
-            adapter.target_modules = set(map(_from_the_layers_on, adapter.target_modules))
+            adapter.target_modules = set(map(from_the_layers_on, adapter.target_modules))
     else:
         adapter = LoraConfig(
             task_type="CAUSAL_LM",
@@ -42,6 +48,8 @@ def add_adapter(model: Any, config: ModelConfig) -> Any:
     wrapper = get_peft_model(model, adapter)
     if config.lora_adapter_path:
         _load_adapter(wrapper, config.lora_adapter_path)
+    elif config.exclude_modules:
+        _check_excluded(model, config.exclude_modules)
     _check_mergeable(model)
     if is_multimodal(model.config):  # Short names would also match the towers, which are back in an export.
         layers = adapted_layers(model)
@@ -67,11 +75,11 @@ def _load_adapter(wrapper: Any, path: str) -> None:
 
     model = wrapper.get_base_model()
     layers = [name for name in adapted_layers(model) if LANGUAGE_MODEL.match(name)]
-    prefix = layers[0].removesuffix(_from_the_layers_on(layers[0])) if layers else ""
+    prefix = layers[0].removesuffix(from_the_layers_on(layers[0])) if layers else ""
     stored = {}
     for name, weight in load_peft_weights(path, device="cpu").items():
         inner = name.removeprefix(PEFT_PREFIX)
-        short = _from_the_layers_on(inner)
+        short = from_the_layers_on(inner)
         if prefix and short != inner:
             name = PEFT_PREFIX + prefix + short
         stored[name] = weight
@@ -84,12 +92,21 @@ def _load_adapter(wrapper: Any, path: str) -> None:
         raise ValueError(f"the adapter {path} lacks tensors for layers that its config names: {missing[:4]}")
 
 
-def _from_the_layers_on(name: str) -> str:
-    return LANGUAGE_MODEL.sub("", name)
-
-
 def adapted_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if ADAPTER in getattr(module, "lora_A", ())}
+
+
+def _check_excluded(model: Any, excluded: str | list[str]) -> None:
+    """peft adapts a stack of experts, or a router, as a parameter, and `exclude_modules` does not apply to those."""
+    pattern = excluded if isinstance(excluded, str) else rf"(.*\.)?({'|'.join(map(re.escape, excluded))})"
+    for name, layer in adapted_layers(model).items():
+        module = name.replace(".base_layer", "")
+        weight = f"{module}.{getattr(layer, 'parameter_name', '')}"
+        if hasattr(layer, "parameter_name") and (re.fullmatch(pattern, module) or re.fullmatch(pattern, weight)):
+            raise ValueError(
+                f"peft would adapt {weight} in spite of actor_rollout_ref.model.exclude_modules. To leave routers and "
+                "routed experts frozen, list only the attention's layers in actor_rollout_ref.model.target_modules."
+            )
 
 
 def _check_mergeable(model: Any) -> None:

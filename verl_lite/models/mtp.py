@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from verl_lite.config.roles import PretrainedConfig
-from verl_lite.models.loading import quantization_of
+from verl_lite.models.loading import load_model_config, quantization_of
 from verl_lite.models.weight_files import INDEX, WHOLE, file_of, files_by_tensor
 
 MTP = re.compile("mtp|nextn")
@@ -27,13 +27,19 @@ def declares_mtp(config: Any) -> bool:
 
 def mtp_weights(base: PretrainedConfig, config: Any, dtype: torch.dtype) -> dict[str, Tensor]:
     """MTP weights have names of their own, or lie in layers after the model's last. FP8 ones are dequantized."""
-    layers = config.get_text_config().num_hidden_layers
+    layers = load_model_config(base).get_text_config().num_hidden_layers
+    removed_layers = layers - config.get_text_config().num_hidden_layers  # An override may have cut the model.
     weights = {}
     for name, file in files_by_tensor(base.path).items():
         layer = LAYER.match(name)
-        if MTP.search(name) or (layer and int(layer[1]) >= layers):
-            with safe_open(file_of(base.path, file), "pt") as stored:
-                weights[name] = stored.get_tensor(name)
+        if layer and int(layer[1]) >= layers:
+            new_name = name.replace(f".{layer[1]}.", f".{int(layer[1]) - removed_layers}.", 1)
+        elif MTP.search(name):
+            new_name = name
+        else:
+            continue
+        with safe_open(file_of(base.path, file), "pt") as stored:
+            weights[new_name] = stored.get_tensor(name)
     scale_names = [name for name in weights if name.endswith(SCALES)]
     for scale_name in scale_names:
         name = scale_name.removesuffix(SCALES)

@@ -37,6 +37,8 @@ def _merged(config: Any, overrides: dict[str, Any]) -> dict[str, Any]:
     values = _without_derived(config)
     own, by_part = _by_place(config, overrides)
     for name, value in own.items():
+        if name == "rope_parameters":
+            values[name] = _without_replaced_scaling(values.get(name), value)
         values[name] = _deep_merge(values.get(name), value)
     for name, value in by_part.items():
         values[name] = _merged(getattr(config, name), value)
@@ -79,14 +81,24 @@ def _with_present_rope_keys(stored: dict[str, Any], own: dict[str, Any]) -> dict
         rope |= own["rope_scaling"] or {"rope_type": "default"}
     if not rope:
         return own
-    if "full_attention" in stored and not rope.keys() & stored.keys():
-        rope = {"full_attention": rope}
+    flat = {name: rope.pop(name) for name in rope.keys() - stored.keys()} if "full_attention" in stored else {}
+    if flat:
+        rope["full_attention"] = flat | rope.get("full_attention", {})
     per_layer_kind = [value for value in rope.values() if isinstance(value, dict)]
     for part in [rope, *per_layer_kind]:
         if "type" in part:
             part["rope_type"] = part["type"]
     others = {name: value for name, value in own.items() if name not in OLD_ROPE_KEYS}
     return others | {"rope_parameters": rope}
+
+
+def _without_replaced_scaling(stored: Any, given: Any) -> Any:
+    """The values of one type of scaling mean nothing to another, and an export must not name both types."""
+    if not (isinstance(stored, dict) and isinstance(given, dict)):
+        return stored
+    if given.get("rope_type", stored.get("rope_type")) == stored.get("rope_type"):
+        return {name: _without_replaced_scaling(value, given.get(name)) for name, value in stored.items()}
+    return {name: value for name, value in stored.items() if name not in {"type", *SCALING_KEYS}}
 
 
 def _without_derived(config: Any) -> dict[str, Any]:
@@ -127,8 +139,17 @@ def _ignored(stored: Any, built: Any, overrides: dict[str, Any], code: str, pref
             yield f"{prefix}{name}: a {stored.model_type} model has no such value.{_nearest(name, known)}"
         elif name == "rope_parameters":
             yield from _unknown_rope_keys(stored.rope_parameters or {}, value or {}, prefix)
+            if (value or {}).get("partial_rotary_factor", 1) != 1 and "partial_rotary_factor" not in code:
+                yield f"{prefix}partial_rotary_factor: a {stored.model_type} model rotates its whole heads."
+        elif name == "use_sliding_window" and value and not _has_a_window(built):
+            yield f"{prefix}{name}: no layer would have a window. Also set sliding_window and max_window_layers."
         elif not isinstance(value, dict) and _plain(getattr(built, name, None)) != _plain(value):
             yield f"{prefix}{name}={value}: the model's config class makes it {getattr(built, name, None)}."
+
+
+def _has_a_window(config: Any) -> bool:
+    kinds = getattr(config, "layer_types", None)
+    return bool(getattr(config, "sliding_window", None)) and (not kinds or "sliding_attention" in kinds)
 
 
 def _unknown_rope_keys(stored: dict[str, Any], given: dict[str, Any], prefix: str) -> Iterator[str]:

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from safetensors import safe_open
 from torch import nn
 from transformers import AutoModelForCausalLM
 
 from verl_lite.models.multimodal import class_for
-from verl_lite.models.weight_files import file_of, files_by_tensor
+from verl_lite.models.weight_files import stored_tensor
 
 SCORE = "score.weight"
+BIAS = "score.bias"
 
 
 class WithValueHead:
@@ -26,13 +26,15 @@ class WithValueHead:
         _replace_output_layer(model)
         kept = set(model.state_dict())
         report["missing_keys"] = {name for name in report["missing_keys"] if name in kept}
-        stored = _stored_score(path)
+        stored = stored_tensor(path, SCORE)
         if stored is not None and stored.shape == model.score.weight.shape:
             model.score.weight.data = stored
+            bias = stored_tensor(path, BIAS)
+            model.score_bias = 0.0 if bias is None else bias.item()
         else:
             nn.init.normal_(model.score.weight, std=getattr(config.get_text_config(), "initializer_range", 0.02))
             report["missing_keys"].add(SCORE)
-        report["unexpected_keys"] = set(report["unexpected_keys"]) - {SCORE}
+        report["unexpected_keys"] = set(report["unexpected_keys"]) - {SCORE, BIAS}
         return model, report
 
 
@@ -46,12 +48,5 @@ def _replace_output_layer(model: Any) -> Any:
     model.get_output_embeddings = lambda: None
     model.tie_weights = lambda *_, **__: None
     model.score = nn.Linear(width, 1, bias=False, dtype=embeddings.weight.dtype)
+    model.score_bias = 0.0  # A critic that verl trained has one. It is kept, and not trained.
     return model
-
-
-def _stored_score(path: str) -> Any:
-    file = files_by_tensor(path).get(SCORE)
-    if file is None:
-        return None
-    with safe_open(file_of(path, file), "pt") as weights:
-        return weights.get_tensor(SCORE)

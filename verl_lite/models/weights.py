@@ -1,5 +1,6 @@
 """A model's state as it travels: its parameters and its persistent buffers, whole, and under which names."""
 
+import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 Weights = Iterable[tuple[str, Tensor]]
+LANGUAGE_MODEL = re.compile(r"^(?:model\.|language_model\.)+(?=layers\.)")
 
 
 def state_of(model: nn.Module) -> dict[str, Tensor]:
@@ -28,6 +30,11 @@ def state_of(model: nn.Module) -> dict[str, Tensor]:
 
 def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in state_of(model).items() if not isinstance(tensor, nn.Parameter)}
+
+
+def from_the_layers_on(name: str) -> str:
+    """A language model's layers have another prefix in each class that holds them, and in files."""
+    return LANGUAGE_MODEL.sub("", name)
 
 
 def under_checkpoint_names(model: Any, weights: Weights) -> Iterator[tuple[str, Tensor]]:
