@@ -117,6 +117,18 @@ def test_a_literal_secret_is_in_config_yaml_alone(value, shown, tmp_path, caplog
     assert "=${oc.env:" in warning and KWARGS in warning and "\n" not in warning and SECRET not in warning
 
 
+@pytest.mark.parametrize("as_list", [False, True])
+@pytest.mark.parametrize("command", ["go --api-key {} --n 3", "go --api-key={}", "env MY_TOKEN={} go --max-tokens 9"])
+def test_a_secret_in_an_agents_command_is_masked(command, as_list):
+    key = "actor_rollout_ref.rollout.multi_turn.agent.command"
+    secret = f"p4ss-{len(command)}-{as_list}"
+    written, shown = (command.format(one).split() if as_list else command.format(one) for one in (secret, "***"))
+    config = load_config().with_values({key: written})
+    assert has_literal_secret(config) and value_in(shareable(config), key) == shown
+    assert secret not in redact(config.actor_rollout_ref.rollout.multi_turn.agent.description)
+    assert not has_literal_secret(config.with_values({key: command.format("$OPENAI_API_KEY")}))
+
+
 def test_the_default_of_a_reference_is_a_literal():
     config = load_config([f"{KWARGS}.api_key='${{oc.env:ABSENT,{SECRET}}}'"])
     assert has_literal_secret(config)

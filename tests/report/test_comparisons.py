@@ -8,7 +8,7 @@ from tests.runs import VARIED
 from verl_lite.cli.main import main
 from verl_lite.report import write_report
 from verl_lite.report.curves import curve_of
-from verl_lite.report.experiments import group_seeds
+from verl_lite.report.experiments import differences, group_seeds
 from verl_lite.report.runs import read_runs
 from verl_lite.report.series import Series
 
@@ -45,6 +45,13 @@ def test_only_runs_that_differ_in_the_seed_alone_are_averaged(tmp_path):
     assert found == {"lr=1": ["a", "c"], "lr=2": ["b", "d"], "lr=3": ["e"]}
     assert Page(write_report(folders)).texts.count("mean of 2 seeds") == 2
     assert len(group_seeds(read_runs([folders[0], configure(make_run(tmp_path / "again"), 1, 1)]))) == 2
+
+
+def test_a_free_form_key_that_one_run_lacks_differs_and_a_newer_releases_key_does_not(tmp_path):
+    folders = [make_run(tmp_path / name) for name in "ab"]
+    (folders[0] / "config.yaml").write_text("trainer: {seed: 1}")
+    (folders[1] / "config.yaml").write_text("{trainer: {seed: 1, save_last: true}, reward: {reward_kwargs: {hint: 2}}}")
+    assert differences(read_runs(folders)) == {"reward.reward_kwargs.hint": ["", "2"]}
 
 
 def test_the_band_spans_the_seeds_that_have_a_value():

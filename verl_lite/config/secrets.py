@@ -30,6 +30,8 @@ URL_USER = re.compile(r"://([^\s/:@]*)(?::([^\s/]+))?@")
 URL_PARAMETER = re.compile(r"[?&;]([\w.-]+)=([^\s&#;]+)")
 WELL_KNOWN = re.compile(r"(?<=\bBearer )[\w.~+/=-]{8,}|\bsk-[\w-]{16,}|\b(?:hf|ghp)_[A-Za-z0-9]{30,}")
 ASSIGNMENT = re.compile(r"\b([\w-]+)['\"]?\s*[=:]\s*(?=(\S*))")
+COMMAND = "agent.command"
+COMMAND_OPTION = re.compile(r"""(?:(?<!\S)--?([\w-]+)(?:=|\s+)|(?<!\S)(\w+)=)['"]?([^\s'"-][^\s'"]*)""")
 # A name and its value in an error's text, as in `?key=...` or `{'x-api-key': '...'}`.
 NAMED_VALUE = re.compile(
     r"(?P<start>[?&]|\b)(?P<name>[\w-]{1,64}+)['\"]?(?: ?[=:] ?)['\"]?(?=(?P<value>[\w.~+/=%-]{1,512}))"
@@ -96,6 +98,9 @@ def secrets_in(tree: Any, key: str = "") -> Iterator[str]:
     """The literal secrets in a value that stands under the dotted `key`. A reference is not one, but its default is."""
     for name, value in _leaves(tree, key):
         text = str(value)
+        if name.endswith(COMMAND):
+            options = [(flag or variable, word) for flag, variable, word in COMMAND_OPTION.findall(text)]
+            yield from (word for option, word in options if "$" not in word and _is_secret(option, word))
         if INTERPOLATION.search(text) and VARIABLE.search(text):
             defaults = [pair for pair in DEFAULT.findall(text) if pair[1] != "null"]
             yield from (value for variable, value in defaults if _is_secret(name, value) or _is_secret(variable, value))
@@ -111,7 +116,8 @@ def masked(tree: Any, key: str = "") -> Any:
     if isinstance(tree, dict):
         return {name: masked(child, f"{key}.{name}") for name, child in tree.items()}
     if isinstance(tree, list | tuple):
-        return [masked(child, key) for child in tree]
+        in_command = list(secrets_in(tree, key)) if key.endswith(COMMAND) else []
+        return [MASK if child in in_command else masked(child, key) for child in tree]
     for secret in sorted(secrets_in(tree, key), key=len, reverse=True):
         # Delimiters stand around it, and a short password may also be a part of the host's name.
         tree = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", MASK, str(tree))
@@ -156,6 +162,8 @@ def _leaves(tree: Any, key: str) -> Iterator[tuple[str, Any]]:
     if isinstance(tree, dict):
         for name, child in tree.items():
             yield from _leaves(child, f"{key}.{name}")
+    elif isinstance(tree, list | tuple) and key.endswith(COMMAND):
+        yield key, " ".join(map(str, tree))  # An option and its value are two items.
     elif isinstance(tree, list | tuple):
         for child in tree:
             yield from _leaves(child, key)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from verl_lite.config.keys import FIELDS
 from verl_lite.config.relaunch import DUMP_FOLDERS, RUN_FOLDER
 from verl_lite.config.short_keys import short_keys
 from verl_lite.report.runs import Run
@@ -41,7 +42,8 @@ def differences(runs: Sequence[Run]) -> dict[str, list[str]]:
     settings = [_compared_settings(run) for run in runs]
     keys = dict.fromkeys(key for one in settings for key in one)
     values = {key: [one.get(key, "") for one in settings] for key in keys}
-    return {key: row for key, row in values.items() if len(set(row) - {""}) > 1}
+    # A run of an earlier release lacks the newer keys, but a free-form key that only one run has is a difference.
+    return {key: row for key, row in values.items() if len(set(row) - ({""} if key in FIELDS else set())) > 1}
 
 
 def _compared_settings(run: Run) -> dict[str, str]:
