@@ -1,6 +1,6 @@
 """Generated tasks from reasoning-gym as rows, and its own scorer as the reward."""
 
-import json
+from functools import cache
 from pathlib import Path
 
 import reasoning_gym
@@ -15,11 +15,18 @@ class Tasks(list):
     def __init__(self, data_files: list[str]) -> None:
         for source in data_files:
             task, split = Path(source).name.split(":")  # It arrives as a whole path.
-            for entry in reasoning_gym.create_dataset(task, size=SIZES[split], seed=SEEDS[split]):
-                truth = {"ground_truth": json.dumps(entry)}  # A task's scorer may read more than the answer.
+            for index, entry in enumerate(generated(task, split)):
+                truth = {"ground_truth": f"{split}:{index}"}
                 self.append({"data_source": task, "prompt": entry["question"], "reward_model": truth})
 
 
 def compute_score(data_source: str, solution_str: str, ground_truth: str) -> float:
-    score_answer = reasoning_gym.get_score_answer_fn(data_source)
-    return score_answer(solution_str.strip(), json.loads(ground_truth))
+    """A task's scorer reads its whole entry, with tuples that no file would keep, so the entry is made again."""
+    split, index = ground_truth.split(":")
+    tasks = generated(data_source, split)
+    return tasks.score_answer(solution_str.strip(), tasks[int(index)])
+
+
+@cache
+def generated(task: str, split: str) -> reasoning_gym.dataset.ProceduralDataset:
+    return reasoning_gym.create_dataset(task, size=SIZES[split], seed=SEEDS[split])

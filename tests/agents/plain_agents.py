@@ -33,6 +33,9 @@ def agent(base_url, api_key, messages, does=None, returns=None, level=None):
             ask(base_url, api_key, [{"role": "user", "content": "More. " * 9000}])
         finally:
             ask(base_url, api_key, messages)
+    if does == "asks again and raises":
+        ask(base_url, api_key, [{"role": "user", "content": "Help."}])
+        raise KeyError("no such file")
     if does == "hangs":
         time.sleep(600)
     if does == "raises":

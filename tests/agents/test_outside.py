@@ -1,8 +1,11 @@
 """The user's own agent in its supervised process, with a script for the model."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from tests.agents.chat import DONE, MULTI_TURN
@@ -16,6 +19,7 @@ from verl_lite.episodes.reward_requests import reward_request
 from verl_lite.episodes.score import add_up, parts_of, require_agents_scores
 from verl_lite.errors import RewardError, ToolError
 from verl_lite.preflight.agent import read_catalog
+from verl_lite.trainer.inputs_by_name import InputsByName
 from verl_lite.trainer.validation import validation_metrics
 
 PLAIN = str(Path(__file__).with_name("plain_agents.py"))
@@ -73,6 +77,25 @@ def test_one_that_raises_after_a_cut_off_reply_is_trained_too(outside):
     played = outside()
     episode = played.run("D", does="raises")
     assert (episode.finish_reason, score_of(episode, played.config).value) == ("length", 0)
+
+
+def test_a_short_reply_after_which_it_went_on_excuses_no_later_error(outside):
+    with pytest.raises(ToolError, match="no such file"):
+        outside().run("D", DONE, does="asks again and raises")
+
+
+def test_one_that_was_cut_short_has_0_for_its_own_sources_components_alone(outside):
+    played = outside()
+    episodes = played.run_all([([DONE], {"returns": {"score": 1, "right": 1}}), *[(["D"], {"does": "raises"})] * 2])
+    for episode in episodes:
+        episode.score = score_of(episode, played.config)
+    episodes[2].prompt = replace(episodes[2].prompt, source="another")
+
+    def read(some):
+        return InputsByName(None, SimpleNamespace(found_inputs=[]), some, None).for_estimator("right")
+
+    np.testing.assert_equal(read(episodes), [1, 0, np.nan])
+    np.testing.assert_equal(read(episodes[1:]), [0, 0])
 
 
 def test_a_limit_is_not_forgotten_when_another_request_is_answered_after_it(outside):

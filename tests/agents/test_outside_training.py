@@ -194,3 +194,14 @@ from verifiers.envs.integrations.reasoninggym_env import ReasoningGymEnv
 def load_environment(gym):
     return ReasoningGymEnv(gym, num_train_examples=8, num_eval_examples=4)
 """
+
+
+@pytest.mark.slow
+def test_a_verifiers_environment_keeps_its_weights_and_stop_strings_and_an_outage_is_no_score(tmp_path):
+    python = os.environ.get("AGENTS_PYTHON") or ROOT / ".venv-agents/bin/python"
+    done = subprocess.run([python, "-m", "tests.agents.verifiers_cases"], cwd=ROOT, stdout=subprocess.PIPE, check=True)
+    right, unread, no_judge, no_sandbox, stop = json.loads(done.stdout.splitlines()[-1])
+    assert right == {"reward": 1, "judged": 1, "num_turns": 1, "rubric_errors": 0, "score": 2.5}
+    assert unread == {"reward": 1, "judged": 0, "num_turns": 1, "rubric_errors": 1, "score": 2}
+    assert "ConnectionRefusedError" in no_judge and "SandboxGone" in no_sandbox
+    assert stop == ["</answer>"]

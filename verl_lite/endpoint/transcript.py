@@ -53,6 +53,7 @@ class Transcript:
         self.turns: list[Turn] = []
         self.last_refusal: ApiError | None = None
         self.refusal_codes: set[str | None] = set()
+        self.ends_on_a_cut = False  # A reply was cut off, and no request has come since.
         self.failure: Exception | None = None
         self._by_history: dict[bytes, Turn] = {}
         self._by_id: dict[str, Turn] = {}
@@ -68,6 +69,11 @@ class Transcript:
     def seconds_since_generating(self) -> float:
         return 0.0 if self._generating else time.monotonic() - self._generated_at
 
+    @property
+    def has_filled_a_context(self) -> bool:
+        lengths = [turn.reply.input_tokens + turn.reply.output_tokens for turn in self.turns]
+        return max(lengths, default=0) >= self._rules.context_length
+
     async def answer(self, request: ChatRequest, is_retry: bool) -> Turn:
         """A retry gets the turn that its first attempt drew. The same request without that mark is a new sample."""
         for name in request.ignored:
@@ -82,6 +88,7 @@ class Transcript:
             if not (earlier.cancelled() or earlier.exception()):
                 return earlier.result()
         self._refuse_if_over()
+        self.ends_on_a_cut = False
         attempt = asyncio.create_task(self._new_turn(request, self._lead(request, messages, histories), histories[-1]))
         self._latest_attempt[identity] = attempt
         self._under_way.add(attempt)
@@ -102,6 +109,7 @@ class Transcript:
         if parent and parent.completion.records:
             parent.completion.records.forget_routes()
         self.last_refusal = None
+        self.ends_on_a_cut |= turn.reply.ending == "length"
         self._by_id[turn.reply.id] = turn
         if turn.history:
             self._by_history[turn.history] = turn

@@ -58,11 +58,13 @@ class Score:
     was_cut_short: bool = False  # The agent raised at a limit, so it returned none of its components.
 
     def component(self, name: str) -> Any:
-        """The score stands in where nothing could have judged this episode, or its failure would not count."""
-        has_own_score = "environment" in self.extras or "agent" in self.extras
-        stands_in = self.was_cut_short or (name == "acc" and has_own_score)
+        """The score stands in for a missing `acc`. An agent that was cut short gets 0, so that its failure counts."""
         value = self.extras.get(name)
-        return self.raw if value is None and stands_in else value
+        if value is not None:
+            return value
+        if name == "acc" and (self.was_cut_short or "environment" in self.extras or "agent" in self.extras):
+            return self.raw
+        return 0.0 if self.was_cut_short else None
 
 
 @dataclass(eq=False)

@@ -131,7 +131,7 @@ def _limit_reached(transcript: Transcript) -> Ending | None:
 
 def _has_met_a_limit(transcript: Transcript) -> bool:
     """With requests side by side, it need not have been the last. openai-agents raises for a reply that was cut off."""
-    was_cut_off = any(chain[-1].reply.ending == "length" for chain in chains(transcript.turns))
+    was_cut_off = transcript.ends_on_a_cut or transcript.has_filled_a_context
     return was_cut_off or not transcript.refusal_codes.isdisjoint(LIMITS)
 
 

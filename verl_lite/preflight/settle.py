@@ -21,6 +21,8 @@ from verl_lite.errors import ClusterError, ConfigError
 from verl_lite.reward.function import FROM_PYTHON, Function, names_of
 from verl_lite.run.export import model_in
 from verl_lite.run.files import checkpoints_in
+from verl_lite.run.manifest import likely_checkpoint, unchecked_state
+from verl_lite.run.resuming import is_only_a_result
 
 log = logging.getLogger("verl_lite")
 TESTED_VLLM = "0.32.0"
@@ -78,11 +80,19 @@ def _refuse_model_in_own_checkpoint(key: str, path: str, config: Config) -> None
     """A run sets aside and prunes the checkpoints in its folder, and reads its models again when it saves."""
     folder = Path(_absolute(config.trainer.default_local_dir)).resolve()
     is_inside = any(Path(path).resolve().is_relative_to(one.resolve()) for one in checkpoints_in(folder).values())
-    if is_inside and not config.trainer.val_only:
+    if is_inside and not config.trainer.val_only and not _keeps_its_checkpoints(config):
         raise ConfigError(
-            f"{key} is {path}, inside a checkpoint that this run would set aside. "
-            f"Give this run a trainer.default_local_dir other than {folder}."
+            f"{key} is {path}, inside a checkpoint that this run would set aside or delete. "
+            f"Copy the model out of it, or give this run a trainer.default_local_dir other than {folder}."
         )
+
+
+def _keeps_its_checkpoints(config: Config) -> bool:
+    """As when a run goes on from its newest checkpoint, with an earlier one as its reference."""
+    checkpoint = likely_checkpoint(config.trainer)
+    if checkpoint is None or config.trainer.resume_mode != "auto" or config.trainer.max_actor_ckpt_to_keep:
+        return False
+    return not is_only_a_result(config, unchecked_state(checkpoint))
 
 
 def settle_reward_functions(config: Config, functions: tuple[Function, ...]) -> Config:

@@ -96,9 +96,13 @@ class McpTool:
         return Returned(text or json.dumps(result.get("structuredContent") or "", ensure_ascii=False).strip('"'))
 
     def _accepts(self, arguments: dict[str, Any]) -> bool:
-        from jsonschema import Draft202012Validator
+        from jsonschema.validators import validator_for
 
-        return Draft202012Validator(self._listed["inputSchema"]).is_valid(arguments)
+        schema = self._listed["inputSchema"]
+        try:
+            return validator_for(schema)(schema).is_valid(arguments)
+        except Exception:  # A schema in another language's dialect, such as JavaScript's patterns, blames no argument.
+            return True
 
 
 def mcp_tools(entry: McpEntry) -> list[McpTool]:

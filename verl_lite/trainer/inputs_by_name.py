@@ -51,11 +51,14 @@ class InputsByName:
             raise RewardError(Failure("reward", f"The loss reads {name!r}, which must be numbers: {error}")) from None
 
     def _of_each_episode(self, name: str) -> np.ndarray:
-        values = [episode.score.extras.get(name) for episode in self._episodes]
-        if all(value is None for value in values):
-            values = [column_of(episode.prompt, name) for episode in self._episodes]
+        episodes = self._episodes
+        scored_sources = {one.prompt.source for one in episodes if one.score.extras.get(name) is not None}
+        if scored_sources:  # In a mix, the other sources' episodes have no such component, not even when cut short.
+            values = [one.score.component(name) if one.prompt.source in scored_sources else None for one in episodes]
         else:
-            values = [episode.score.component(name) for episode in self._episodes]
+            values = [column_of(episode.prompt, name) for episode in episodes]
+        if all(value is None for value in values) and all(episode.score.was_cut_short for episode in episodes):
+            return np.zeros(len(episodes))  # No agent has returned yet, so the name may well be right.
         self._check_that_it_exists(name, values)
         if all(isinstance(value, int | float | None) for value in values):
             return np.array(values, float)
