@@ -1,15 +1,19 @@
 """Qwen3.5's linear attention on the packed path and in the pooled rollout, against the stock model."""
 
+import numpy as np
 import pytest
 import torch
 
 from tests import plain
+from tests.engine.test_architectures import engine_for
 from tests.models.families import save_family
 from tests.models.test_families import gradient_gap
 from tests.rollout.engines import assert_as_expected, groups, rollout_on
 from tests.rollout.test_hf import tokens_computed
 from tests.runs import ACTOR, ROLLOUT
 from tests.tiny import EOS, save_rows
+from verl_lite.batch import Batch, Ragged
+from verl_lite.config.plan import PassPlan
 from verl_lite.rollout.interface import Sampling, generate
 
 
@@ -46,3 +50,10 @@ def test_a_group_computes_its_prompt_once(hybrid):
     counts = tokens_computed(rollout)
     generate(rollout, groups(Sampling(2), lengths=(7, 12), n=4))
     assert counts == [6 + 11, 8, 8]
+
+
+def test_short_responses_count_as_whole_chunks_in_the_token_budget(hybrid):
+    engine = engine_for(hybrid)
+    columns = {"prompt_ids": Ragged.from_rows([[3] * 8] * 16), "response_ids": Ragged.from_rows([[4, 5]] * 16)}
+    batch = Batch(columns | {"prefix": np.zeros(16, int)})
+    assert max(map(len, engine._micro_batches(batch, PassPlan(max_tokens=4 * (8 + 4 * 64))))) == 4

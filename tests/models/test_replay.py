@@ -11,13 +11,15 @@ from tests.agents.chat import MULTI_TURN, environment, save_chat_model, save_sec
 from tests.models.families import save_family
 from tests.rollout.engines import CPU, groups, weights_of
 from tests.runs import ACTOR, ahead, relative_gap
-from verl_lite.batch import Batch, Ragged
+from verl_lite.batch import Batch, Context, Ragged
 from verl_lite.config.plan import PassPlan
 from verl_lite.config.roles import ModelConfig, OptimConfig, RolloutConfig
 from verl_lite.controller.parcel import Parcel
 from verl_lite.engine.engine import Engine, EngineSpec
 from verl_lite.engine.experts import routers_of
 from verl_lite.engine.heads import PolicyHead
+from verl_lite.episodes.collate import collate
+from verl_lite.episodes.episode import Episode, Group, TokenSequence
 from verl_lite.rollout.hf.engine import HfRollout
 from verl_lite.rollout.interface import Sampling, generate
 from verl_lite.workers import records
@@ -107,3 +109,15 @@ def test_rows_of_one_prompt_take_its_routes_from_one_of_them_and_lost_ones_are_l
     batch = Batch({"records": np.array(rows), "prompt_ids": Ragged.from_rows([[5, 6]] * 3)})
     shared, *others = records.with_records(batch, routes=True)["routes"]
     assert shared.ravel().tolist() == [2, 2, 1, 1] and others == [None, None]
+
+
+def test_rows_that_ended_under_other_weights_keep_their_own_routes_for_the_prompt():
+    prompt = Context(np.array([5, 6], np.int32))
+    episodes = []
+    for number, version in enumerate((0, 1, 1)):
+        own = records.Records(Parcel(np.full((3, 1, 1), number)))
+        columns = {"rollout_versions": np.array([0, version])}
+        sequence = TokenSequence(prompt, np.array([7, 8]), np.ones(2, bool), columns, records=own)
+        episodes.append(Episode(None, [sequence], "", "stop"))
+    batch = records.with_records(collate([Group(None, 0, None, episodes)]), routes=True)
+    assert [routes.ravel().tolist() for routes in batch["routes"]] == [[0, 0, 0], [1, 1, 1], [1, 1, 2]]

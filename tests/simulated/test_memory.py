@@ -25,7 +25,7 @@ SETTINGS = {
 }
 
 
-def assert_estimates_hold(cases, folder, **changes):
+def assert_estimates_hold(cases, folder, most=1.2, **changes):
     lines = []
     for shape, ranks, settings in cases:
         overrides = [f"{MODEL}.path={save_shape(folder / shape, shape, **changes)}", "algorithm.adv_estimator=grpo"]
@@ -40,7 +40,7 @@ def assert_estimates_hold(cases, folder, **changes):
         print(*case, {name: f"{measured[name]:.1f} GiB, x{estimated[name] / measured[name]:.3f}" for name in measured})
         assert all(estimated[name] >= measured[name] for name in measured), case
         del estimated["generation"], measured["generation"]  # Its KV cache takes whatever is left.
-        assert max(estimated.values()) <= 1.2 * max(measured.values()), case
+        assert max(estimated.values()) <= most * max(measured.values()), case
 
 
 @pytest.mark.simulated
@@ -49,6 +49,12 @@ def test_at_full_width_and_three_layers(tmp_path):
     cases = [("0.5B", 8, "kept"), ("7B", 1, "offloaded"), ("32B", 32, "top-p"), ("30B-A3B", 8, "recomputed")]
     cases.append(("30B-A3B", 16, "spread"))
     assert_estimates_hold(cases, tmp_path, num_hidden_layers=3)
+
+
+@pytest.mark.slow
+def test_with_more_ranks_than_experts(tmp_path):
+    like_mixtral = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 14336, "num_hidden_layers": 8}
+    assert_estimates_hold([("30B-A3B", 32, "recomputed"), ("30B-A3B", 32, "spread")], tmp_path, 1.25, **like_mixtral)
 
 
 @pytest.mark.slow

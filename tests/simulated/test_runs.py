@@ -114,6 +114,7 @@ def test_a_feature_gives_the_cpus_samples_and_gradient(feature, train_on):
         pytest.param("Qwen3-MoE", [f"{ROLLOUT}.top_k=3"], marks=pytest.mark.slow),
         ("Qwen3.5-MoE with vision", [*SPREAD, *OFFLOAD, f"{ACTOR}.ulysses_sequence_parallel_size=2"]),
         *[pytest.param(name, [*SPREAD, *OFFLOAD_POLICY], marks=pytest.mark.slow) for name in MIXTURES],
+        pytest.param("Qwen3-MoE", [f"{MODEL}.lora_rank=4", *OFFLOAD_POLICY, *UNCOMPILED], marks=pytest.mark.slow),
     ],
 )
 def test_experts_replay_and_hybrids(name, settings, train_on, tmp_path):

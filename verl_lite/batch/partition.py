@@ -1,7 +1,7 @@
 """Cuts a batch over ranks and into micro-batches. A prefix is computed once for the rows that stay together."""
 
 import heapq
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from verl_lite.batch.batch import Batch
 from verl_lite.batch.prefix_tree import in_tree_order, sequence_keys, split_at_first_fork
@@ -79,9 +79,13 @@ def _deal(costs: Costs, piece_size: int, backlog: list[int]) -> tuple[int, list[
     return max(loads)[0], dealt
 
 
-def micro_batches(batch: Batch, max_rows: int | None, max_tokens: int | None) -> list[Rows]:
-    """Few micro-batches within the limit that is set. The rows of a group are adjacent in each."""
+def micro_batches(batch: Batch, max_rows: int | None, max_tokens: int | None, least_cost: int = 0) -> list[Rows]:
+    """Few micro-batches within the limit that is set. The rows of a group are adjacent in each.
+
+    A row counts as at least `least_cost` tokens of its own.
+    """
     costs = Costs.of(batch)
+    costs = replace(costs, own=[max(tokens, least_cost) for tokens in costs.own])
     if max_rows is not None:
         rows = [row for group in costs.groups for row in group]
         return [rows[at : at + max_rows] for at in range(0, len(rows), max_rows)]

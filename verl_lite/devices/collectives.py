@@ -99,4 +99,7 @@ def _gather_rows(part: Tensor, rows: int, group: dist.ProcessGroup | None) -> Te
     padded[: len(part)] = part
     gathered = part.new_empty(group.size(), rows_per_rank, *part.shape[1:])
     dist.all_gather(list(gathered), padded, group=group)
-    return gathered.flatten(0, 1)[:rows]
+    whole = gathered.flatten(0, 1)
+    # A view keeps the padding alive, which for 8 experts on 32 ranks is three times the weight.
+    has_little_padding = len(whole) < 1.01 * rows
+    return whole[:rows] if has_little_padding else whole[:rows].clone()

@@ -230,7 +230,7 @@ class Engine:
         if self.head.layout == "padded":
             row_lists = padded_micro_batches(batch, max_rows, max_tokens)
         else:
-            row_lists = micro_batches(self.head.with_rope_kinds(batch), max_rows, max_tokens)
+            row_lists = micro_batches(self.head.with_rope_kinds(batch), max_rows, max_tokens, self.head.least_row_cost)
         count = int(largest_over_ranks(len(row_lists)))
         return pad_to_count(row_lists, count)
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from verl_lite.attention.kernels import Kernel
-from verl_lite.attention.linear import linear_layers
+from verl_lite.attention.linear import CHUNK, linear_layers
 from verl_lite.attention.ulysses import sequence_group
 from verl_lite.attention.varlen import sdpa, soft_cap
 from verl_lite.batch import Batch
@@ -61,6 +61,11 @@ class Head(nn.Module):
     @property
     def packs(self) -> bool:
         return self.layout == "packed"
+
+    @property
+    def least_row_cost(self) -> int:
+        """In tokens. However short a hybrid's row is, it has a state of its own and is padded to a chunk."""
+        return CHUNK if self._is_recurrent else 0
 
     @property
     def logit_softcap(self) -> float | None:

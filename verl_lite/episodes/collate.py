@@ -8,6 +8,7 @@ from verl_lite.batch import Batch, Ragged
 from verl_lite.batch.batch import media_column
 from verl_lite.controller.parcel import Parcel
 from verl_lite.episodes.episode import Group, TokenSequence
+from verl_lite.rollout.interface import VERSIONS
 
 # A forward pass needs only these columns.
 MODEL_INPUTS = ("group", "prefix", "prompt_ids", "response_ids", "loss_mask", "media", "records")
@@ -18,16 +19,17 @@ def collate(groups: list[Group]) -> Batch:
 
     `episode`: the row's place in `episodes_of(groups)`. Its rows are adjacent, and share a score and a loss weight.
     `group`: the row's prompt, which decides the baseline and the mini-batch.
-    `prefix`: rows of a group with the same context.
+    `prefix`: rows of a group with the same context, and so with the same routes for it.
     """
     sequences: list[TokenSequence] = []
     numbers: list[tuple[int, int, int]] = []
-    prefixes: dict[tuple[int, bytes], int] = {}
+    prefixes: dict[tuple[int, bytes, int | None], int] = {}
     episode_number = 0
     for group_number, group in enumerate(groups):
         for episode in group.episodes:
             for sequence in episode.sequences:
-                prefix = prefixes.setdefault((group_number, sequence.context.key()), len(prefixes))
+                key = (group_number, sequence.context.key(), _version_of_routes(sequence))
+                prefix = prefixes.setdefault(key, len(prefixes))
                 sequences.append(sequence)
                 numbers.append((episode_number, group_number, prefix))
             episode_number += 1
@@ -46,6 +48,13 @@ def collate(groups: list[Group]) -> Batch:
             "tokens": np.array([one.sampled_tokens for one in sequences]),
         }
     )
+
+
+def _version_of_routes(sequence: TokenSequence) -> int | None:
+    """A rollout that runs ahead may end a group's rows under different weights, which route the prompt differently."""
+    if sequence.records and sequence.records.routes:
+        return int(sequence.columns[VERSIONS].max(initial=0))
+    return None
 
 
 def _records_column(sequences: list[TokenSequence], prefixes: np.ndarray) -> np.ndarray:

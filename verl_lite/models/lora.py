@@ -171,7 +171,7 @@ def _merged_weight(weight: Tensor, layer: Any, device: torch.device) -> Tensor:
 
 def _delta_weight(layer: Any, device: torch.device) -> Tensor:
     first, second = (gather_full(factor.weight, torch.float32, device) for factor in _factors_of(layer))
-    return _product(layer, first, second)
+    return _product(layer, first, second).to(device)  # peft moves it to where an offloaded stack of experts lies.
 
 
 def delta_of_experts(layer: Any, experts: slice) -> Tensor:

@@ -68,7 +68,7 @@ def _routes_of(records: Records, prompt_length: int) -> np.ndarray | None:
     own = _opened(records.routes)
     shared = _opened(records.prompt_routes)
     if own is None or shared is None:
-        return None
+        return own
     return np.concatenate([shared[:prompt_length], own[prompt_length:]])
 
 

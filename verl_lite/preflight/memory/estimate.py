@@ -1,6 +1,6 @@
 """Estimates the bytes that one device needs in each phase of a step, and what offload needs of the host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from verl_lite.config.keys import value_of
@@ -9,6 +9,7 @@ from verl_lite.config.roles import ACTOR, FsdpConfig, RolloutConfig
 from verl_lite.config.schema import Config
 from verl_lite.engine.heads import LOGITS_IN_A_CHUNK, PADDED_COST
 from verl_lite.models.facts import ModelFacts
+from verl_lite.models.sizes import Unit
 from verl_lite.preflight.memory.passes import FP32, Pass
 from verl_lite.rollout.hf import memory as rollout_memory
 from verl_lite.run.context import Inputs
@@ -55,7 +56,29 @@ def roles_of(config: Config, inputs: Inputs) -> list[Role]:
     rewarding = inputs.reward_model or inputs.judge
     if rewarding:
         roles.append(Role("reward_model", rewarding.model, ("reward_model",), f"{REWARD_MODEL}.fsdp"))
-    return roles
+    ranks = config.trainer.world_size
+    return [replace(role, model=_padded(role.model, value_of(config, role.fsdp).shards(ranks))) for role in roles]
+
+
+def _padded(model: ModelFacts, shards: int) -> ModelFacts:
+    """FSDP cuts a stack between its experts, and pads it until each shard has as many: 8 experts on 32 ranks are 32."""
+    experts = model.sizes.experts
+    if not experts or experts.count % shards == 0:
+        return model
+    missing = shards - experts.count % shards
+    parameters = experts.weights.parameters // experts.count * missing
+    trained = experts.weights.trained // experts.count * missing
+
+    def grown(unit: Unit) -> Unit:
+        return Unit(unit.parameters + parameters, unit.trained + trained)
+
+    padded_experts = replace(experts, weights=grown(experts.weights))
+    return replace(
+        model,
+        parameters=model.parameters + experts.layers * parameters,
+        trained_shapes=model.trained_shapes | {"padding": (experts.layers, trained)},
+        sizes=replace(model.sizes, layer=grown(model.sizes.layer), experts=padded_experts),
+    )
 
 
 class Estimate:
@@ -184,7 +207,10 @@ class Estimate:
     def _sync(self) -> float:
         """A tensor is gathered while the one before it is still held. LoRA is merged in fp32."""
         width = FP32 if self.config.actor_rollout_ref.model.uses_lora else self._width
-        needed = self.training_state(running=self.roles[0]) + 3 * self._actor.sizes.largest_tensor * width
+        gathered = 3 * self._actor.sizes.largest_tensor
+        if experts := self.roles[0].model.sizes.experts:  # With their padding.
+            gathered = max(gathered, experts.weights.parameters)
+        needed = self.training_state(running=self.roles[0]) + gathered * width
         if self._is_separate:
             return MARGIN * (needed + self._bucket())
         return MARGIN * (needed + max(self.rollout_weights, self._kept_by_the_rollout()))

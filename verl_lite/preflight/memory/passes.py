@@ -33,7 +33,7 @@ class Pass:
         in_a_layer = (3 * sizes.feed_forward + 2 * sizes.attention + 6 * sizes.hidden) * self.width + self._exchanged
         in_the_head = self.tokens * 2 * sizes.hidden * self.width + self._logits(chunks_kept=0)
         computing = self._gathered() + max(self.tokens * in_a_layer, in_the_head)
-        return max(computing, self._gathering_the_root())
+        return max(computing, self._gathering_the_root(), self._gathering_a_layer())
 
     def update_bytes(self, recomputes: bool) -> float:
         """In a later micro-batch, when the earlier ones' gradients are there already."""
@@ -100,6 +100,12 @@ class Pass:
             return (2 * sizes.root.parameters + 2 * self._layer.parameters) * self.width
         fetched = FP32 if self.fsdp.offload_policy else 0
         return sizes.root.parameters * self.width + sizes.largest_tensor * (self.width + fetched)
+
+    def _gathering_a_layer(self) -> float:
+        """The all-gather's output and its copy, beside the output for the layer before."""
+        if self._shards == 1:
+            return 0
+        return self._gathered() + self._layer.parameters * self.width
 
     def _reducing_the_root(self) -> float:
         """The embeddings' whole gradient, its copy in fp32, and this rank's share of the sum."""

@@ -168,6 +168,8 @@ class HfRollout:
             self.decoder.release()
         if not self._has_graphs:
             self._free_weights()
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()  # Neither FSDP's streams nor NCCL can use what this stream has cached.
 
     @property
     def _has_graphs(self) -> bool:

@@ -31,6 +31,8 @@ DEFAULT_ENV = {
     # Like the custom all-reduce, these need to see the other ranks' GPUs, and each rank sees only its own.
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+    # vLLM's warm-up would build this sampler, for minutes. Requests with a seed, as ours all have, never use it.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
 
 
@@ -151,7 +153,7 @@ class LogitScale:
         logits = self._compute_logits(*args, **kwargs)
         if logits is None or self.temperature == 1:
             return logits
-        return logits.float() / self.temperature
+        return logits.float().div_(self.temperature)  # vLLM has set no memory aside for a second copy.
 
 
 def repack_output_layer(model: Any) -> None:
