@@ -86,6 +86,8 @@ def test_a_step_in_the_wrong_order_is_refused(play):
             game.run(DONE, DONE, steps=[source])
     steps = ["'x', 0.5, 0", "'x', True, False", "'x', np.float32(1), np.True_"]
     assert game.run(DONE, DONE, DONE, steps=steps).interaction.turn_scores == [0.5, 1, 1]
+    steps = ["'x', False, None", "'x', 0.5, []", "None, 1.0, ['42']"]
+    assert game.run(DONE, DONE, DONE, steps=steps).interaction.turn_scores == [0, 0.5, 1]
 
 
 def test_no_text_for_the_model_holds_a_secret(play, monkeypatch, warnings):

@@ -162,3 +162,16 @@ def test_verls_example_launches():
 def test_the_generated_pages_are_current():
     for path, text in runpy.run_path(str(ROOT / "docs" / "generate.py"))["pages"]().items():
         assert path.read_text(encoding="utf-8") == text, "run `python docs/generate.py`"
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        *(f"data.{kind}_key=false" for kind in ("image", "video", "audio")),
+        "reward.reward_model.rollout={prompt_length: null, response_length: 0}",
+        "actor_rollout_ref.actor.freeze_vision_tower=null",
+        "actor_rollout_ref.ref.fsdp_config.offload_policy=null",
+    ],
+)
+def test_an_empty_value_means_the_default(override):
+    assert load_config([override]).model_dump() == load_config().model_dump()

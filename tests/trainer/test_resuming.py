@@ -16,6 +16,7 @@ from tests.runs import ACTOR, MODEL, VARIED, Run, relative_gap
 from tests.trainer.test_checkpoints import FIXTURE, steps
 from verl_lite import CheckpointError, RewardError, load_config
 from verl_lite.cli.main import main
+from verl_lite.errors import RefusedError
 from verl_lite.preflight import run_preflight
 
 FORMAT_2 = Path(__file__).with_name("format_2")
@@ -115,3 +116,16 @@ def test_a_missing_input_is_an_error_after_a_resume_too(train):
     for name, change in changes.items():
         with pytest.raises(RewardError, match=f"reads '{name}'"):
             train(*ONE_STEP, *gdpo, *change, steps(2), folder=run.folder)
+
+
+def test_an_earlier_checkpoint_may_be_the_reference_of_a_resume_that_keeps_it(train):
+    settings = [
+        *ONE_STEP,
+        f"{ACTOR}.use_kl_loss=true",
+        f"{ACTOR}.checkpoint.save_contents=[model,optimizer,extra,hf_model]",
+    ]
+    run = train(*settings)
+    settings += [steps(2), f"actor_rollout_ref.ref.model.path={run.folder}/global_step_1/actor/huggingface"]
+    with pytest.raises(RefusedError, match="would set aside or delete"):
+        train(*settings, "trainer.max_actor_ckpt_to_keep=1", folder=run.folder)
+    assert train(*settings, folder=run.folder).metrics[1]["actor/kl_loss"] == pytest.approx(0, abs=1e-7)

@@ -10,7 +10,7 @@ from typing import Any
 from verl_lite.config.multi_turn import MULTI_TURN
 from verl_lite.config.off_policy import CORRECTION, MODE
 from verl_lite.config.plan import REF, REWARD_MODEL, ROLLOUT
-from verl_lite.config.roles import ACTOR, PolicyLossConfig
+from verl_lite.config.roles import ACTOR, JudgeRolloutConfig, PolicyLossConfig
 from verl_lite.config.schema import Config
 
 MODEL = "actor_rollout_ref.model"
@@ -74,7 +74,14 @@ RENAMED = {
 RENAMED_VALUES: dict[str, dict[Any, Any]] = {
     "trainer.logger": {"tracking": "wandb"},
     f"{ACTOR}.router_replay.mode": {None: "disabled", False: "disabled"},
-    "data.image_key": {None: "images"},
+    "data.image_key": {None: "images", False: "images"},
+    f"{ACTOR}.freeze_vision_tower": {None: False},
+    **{f"{role}.fsdp_config.offload_policy": {None: False} for role in (ACTOR, REF)},
+    "critic.fsdp.offload_policy": {None: False},
+    **{
+        f"{REWARD_MODEL}.rollout.{name}": dict.fromkeys((None, 0), getattr(JudgeRolloutConfig(), name))
+        for name in ("prompt_length", "response_length")
+    },
     "trainer.resume_from_path": {False: None},
     **{f"{ACTOR}.policy_loss.{name}": {None: getattr(PolicyLossConfig(), name)} for name in COVARIANCE_KEYS[1:]},
     f"{MULTI_TURN}.format": {"qwen3_xml": "qwen3_coder", "llama3": "llama3_json", "auto": None},
@@ -177,7 +184,10 @@ UNSUPPORTED = (
     ),
     Unsupported("LoRA on the critic", "critic.model.{lora_rank,lora_adapter_path}", (0,)),
     Unsupported(
-        "Training on video or audio", "data.{video_key,audio_key}", ("videos", "audios"), harmless_only_in_files=True
+        "Training on video or audio",
+        "data.{video_key,audio_key}",
+        ("videos", "audios", False),
+        harmless_only_in_files=True,
     ),
     Unsupported(
         "A custom agent loop or interaction",

@@ -48,7 +48,7 @@ def _extra_info(episode: Episode) -> dict[str, Any]:
     if record:
         info |= record.tool_fields
         info["num_turns"] = record.num_turns
-        info["turn_scores"] = record.turn_scores
+        info["turn_scores"] = record.turn_scores or info["turn_scores"]  # With no environment, a tool may set them.
         info["tool_rewards"] = record.tool_rewards
         if record.outcome:
             info["agent_result"] = record.outcome.result

@@ -127,14 +127,16 @@ def _is_a_steps_result(result: Any) -> bool:
 
 
 def _is_in_order(observation: Any, reward: Any, done: Any) -> bool:
-    """A reward may be True or False, and `done` may be 1, 0 or None. Both at once mean that the two were swapped."""
+    """A reward may be True or False, and `done` may be 1 or 0. Both at once mean that the two were swapped."""
     if is_number(observation) and reward is None:
         return False
     flag = plain(done)
     if isinstance(flag, bool):
         return True
-    is_a_flag = done is None or (isinstance(flag, int) and flag in (0, 1))
-    return is_a_flag and not isinstance(plain(reward), bool)
+    if isinstance(flag, int | float):
+        return isinstance(flag, int) and flag in (0, 1) and not isinstance(plain(reward), bool)
+    # Others count by their truth, as a match does. But "False" would be true, and a dict is a misplaced `info`.
+    return not (isinstance(flag, Mapping) or (isinstance(flag, str) and flag))
 
 
 def _as_messages(observation: Any) -> list[Any]:
