@@ -1,5 +1,6 @@
 import json
 
+from tests.runs import ahead
 from verl_lite.config.loading import load_config
 from verl_lite.config.plan import PassPlan, describe_plan, make_plan, plan_summary, total_steps
 
@@ -59,6 +60,9 @@ def test_a_per_gpu_size_above_a_ranks_share_is_a_cap():
 def test_total_steps_drop_the_partial_batch():
     assert total_steps(load("trainer.total_epochs=2"), 100) == 6
     assert total_steps(load("trainer.total_training_steps=50"), 100) == 50
+    dapo = f"algorithm.filter_groups.enable=true data.gen_batch_size=96 {ROLLOUT}.n=2 trainer.total_epochs=1"
+    assert total_steps(load(dapo), 100) == 1
+    assert total_steps(load(" ".join([dapo, *ahead("colocate_async", 1)])), 100) == 3
 
 
 def test_the_plan_as_text_and_as_json():

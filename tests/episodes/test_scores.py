@@ -17,6 +17,12 @@ def nothing(extra_info):
 def as_in_verl(extra_info):
     return {"score": 0} | {name: extra_info[name] for name in ("turn_scores", "tool_rewards", "num_turns")}
 
+calls = []
+
+def mostly_down():
+    calls.append(1)
+    return 1 / (len(calls) % 4 == 0)
+
 def large():
     return 3e38
 
@@ -94,3 +100,11 @@ def test_reasoning_in_special_tokens_is_no_part_of_the_reply(tiny):
 
     assert reply("a", "[THINK] b [/THINK] c <eos>") == reply("a [THINK]", "b [/THINK] c") == reply("a", "c") == "c"
     assert reply("a", "[THINK] b") == reply("a [THINK]", "b") == ""
+
+
+def test_a_validation_counts_what_it_skips_and_is_then_no_best(train, code):
+    settings = [f"{FUNCTION}={{path: {code}, name: mostly_down}}", "reward.on_error=skip", *VALIDATE[1:]]
+    settings += ["trainer.test_freq=1", "trainer.best_checkpoint_metric='val-core/copy/acc/mean@1'"]
+    run = train(*settings, "trainer.total_training_steps=1")
+    assert run.metrics[-1]["val-aux/skipped_ratio"] == 0.75
+    assert not (run.folder / "best_checkpointed_iteration.txt").exists()

@@ -378,3 +378,17 @@ def test_signals_to_the_job_and_a_suspension_leave_the_call_alone(start_driver, 
     os.kill(driver.pid, signal.SIGCONT)
     os.kill(worker, signal.SIGCONT)
     assert driver.communicate(timeout=60)[0] == "1.0\n"
+
+
+def test_the_failure_of_a_cancelled_submit_ends_no_other(make_pool):
+    pool = make_pool(
+        """
+        def compute_score(solution_str):
+            time.sleep(0.2)
+            return 1 / int(solution_str)
+        """,
+        num_workers=1,
+    )
+    pool.check({"mine"})
+    dropped, wanted = pool.submit(requests(["0"])), pool.submit(requests(["2"]))
+    assert dropped.cancel() and wanted.result(30)[0].score == 0.5

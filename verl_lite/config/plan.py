@@ -208,7 +208,10 @@ def make_plan(config: Config) -> Plan:
 
 def total_steps(config: Config, train_rows: int) -> int:
     """An epoch's last partial batch is dropped. Under dynamic sampling this counts one try a step."""
-    batches = train_rows // (config.data.gen_batch_size or config.data.train_batch_size)
+    a_step_takes = config.data.gen_batch_size or config.data.train_batch_size
+    if plan_rollout(config).prompts_ahead:  # A try's spare groups are then kept for later steps.
+        a_step_takes = config.data.train_batch_size
+    batches = train_rows // a_step_takes
     return config.trainer.total_training_steps or batches * config.trainer.total_epochs
 
 

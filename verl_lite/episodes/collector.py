@@ -122,7 +122,10 @@ class Collector:
         self.take_usage()  # Validation's work is no part of the next step's metrics.
 
         _require_an_episode(groups)
+        sizes = [len(group.episodes) for group in groups]
         self.score(groups, metrics, for_training=False)
+        for group, size in zip(groups, sizes, strict=True):
+            group.skipped += size - len(group.episodes)
         return groups
 
     def take_usage(self) -> Usage:

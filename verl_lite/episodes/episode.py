@@ -135,7 +135,7 @@ class Group:
     episodes: list[Episode] = field(default_factory=list)
     greedy: Episode | None = None  # ReMax's baseline is scored, and never trained on.
     passed_filter: bool = False
-    skipped: int = 0  # The count of episodes whose tool or environment failed, or discarded them.
+    skipped: int = 0  # Episodes that a tool or environment failed or discarded; in validation, also unscored ones.
     split: Literal["train", "val"] = "train"
 
     @property

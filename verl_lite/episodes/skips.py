@@ -17,7 +17,8 @@ class Skips:
         self._sources = context.inputs.sources
         self._has_agent = context.inputs.has_agent
         # Failures come back first, so the window is wide enough to hold the slower successes too.
-        self._window = max(FEWEST_RECENT, 4 * (context.plan.prompts + context.plan.rollout.prompts_ahead))
+        at_once = max(context.plan.prompts, self._config.data.gen_batch_size or 0)
+        self._window = max(FEWEST_RECENT, 4 * (at_once + context.plan.rollout.prompts_ahead))
         self._recent: deque[bool] = deque(maxlen=self._window)
 
     def is_empty(self, group: Group) -> bool:

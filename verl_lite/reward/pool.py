@@ -64,7 +64,7 @@ class RewardPool:
         self._spec = _function_spec(config, functions)
         self._skips = 0
         self._retries = 0
-        self._open_calls: set[Call] = set()
+        self._open_calls: dict[Future[Any], tuple[Call, _Job, range, int]] = {}
         self._wants: list[Wants] = []
         self._weights = [1.0] * len(self._spec.names)
         if self._spec.path and config.custom_reward_function.weights:
@@ -120,7 +120,7 @@ class RewardPool:
 
     def excuse(self, seconds: float) -> None:
         """So much time does not count against the limit of any open call."""
-        for call in self._open_calls.copy():
+        for call, *_ in self._open_calls.copy().values():
             call.excused_s += seconds
 
     def close(self) -> None:
@@ -183,16 +183,17 @@ class RewardPool:
     def _call(self, job: _Job, function_index: int, span: range, tries: int) -> Call:
         requests = [job.requests[index] for index in span]
         call = Call((function_index, requests))
-        self._open_calls.add(call)
-        call.future.add_done_callback(lambda _: self._record(job, call, span, tries))
+        # A callback that held its own call would be a cycle, which keeps the responses until a collection.
+        self._open_calls[call.future] = (call, job, span, tries)
+        call.future.add_done_callback(self._record)
         return call
 
-    def _record(self, job: _Job, call: Call, span: range, tries: int) -> None:
+    def _record(self, answer: Future[Any]) -> None:
         """Takes in the answer to one call. The last answer completes the job."""
-        self._open_calls.discard(call)
+        call, job, span, tries = self._open_calls.pop(answer)
         error = call.future.exception()
         function_index, requests = call.payload
-        if job.has_failed:
+        if job.has_failed or job.future.cancelled():  # A group that was dropped must not end the run.
             return
         if error and type(error) is not CallFailedError:  # The processes are already gone.
             job.has_failed = True

@@ -16,6 +16,7 @@ from verl_lite.trainer.deployment import Deployment
 from verl_lite.trainer.health import HealthCheck
 from verl_lite.trainer.profiling import profiled
 from verl_lite.trainer.recorder import Recorder
+from verl_lite.trainer.validation import SKIPPED
 
 log = logging.getLogger("verl_lite")
 
@@ -159,6 +160,10 @@ class TrainingLoop:
         groups, metrics = self._steps.validate(self._state.step)
         if groups:
             self._recorder.episodes(self._state.step, groups, "val")
+        if SKIPPED in metrics:
+            log.warning(
+                f"This validation's scores leave out {metrics[SKIPPED]:.0%} of its episodes, which were skipped."
+            )
         return metrics
 
     def _validate_step(self, metrics: StepMetrics) -> StepMetrics:
@@ -184,6 +189,8 @@ class TrainingLoop:
         trainer = self._config.trainer
         state = self._state
         value = metrics.get(trainer.best_checkpoint_metric or "")
+        if metrics.get(SKIPPED, 0) > trainer.max_skipped_share:  # The few that are left may be the easy ones.
+            return False
         sign = 1 if trainer.best_checkpoint_mode == "max" else -1
         if value is None or (state.best_value is not None and sign * value <= sign * state.best_value):
             return False

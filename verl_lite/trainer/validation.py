@@ -9,6 +9,7 @@ from verl_lite.episodes.episode import Episode, Group, episodes_of
 from verl_lite.tracking.statistics import Answer, summarize
 from verl_lite.trainer.metrics import numeric_extras, spreads_of
 
+SKIPPED = "val-aux/skipped_ratio"
 # For each data source, the answers to each prompt, which is known by its origin.
 AnswersBySource = dict[str, dict[str, list[Answer]]]
 
@@ -38,6 +39,8 @@ def validation_metrics(groups: list[Group], config: Config) -> dict[str, float]:
     n = config.actor_rollout_ref.rollout.val_kwargs.n
     turns = [episode.interaction.num_turns for episode in episodes_of(groups) if episode.interaction]
     metrics = spreads_of({"val-aux/num_turns": np.array(turns)}) if turns else {}
+    if skipped := sum(group.skipped for group in groups):
+        metrics[SKIPPED] = skipped / (skipped + len(episodes_of(groups)))
 
     groups_by_source = defaultdict[str, list[Group]](list)
     for group in groups:
