@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from verl_lite.config.fields import NUMBER_OR_MANY, Count, Natural, NonNegative, Positive, Section, follows, key
-from verl_lite.config.roles import RewardModelConfig
+from verl_lite.config.reward_model import RewardModelConfig
 
 
 class RewardFunctionConfig(Section):

@@ -10,7 +10,8 @@ from typing import Any
 from verl_lite.config.multi_turn import MULTI_TURN
 from verl_lite.config.off_policy import CORRECTION, MODE
 from verl_lite.config.plan import REF, REWARD_MODEL, ROLLOUT
-from verl_lite.config.roles import ACTOR, JudgeRolloutConfig, PolicyLossConfig
+from verl_lite.config.reward_model import JudgeRolloutConfig
+from verl_lite.config.roles import ACTOR, PolicyLossConfig
 from verl_lite.config.schema import Config
 
 MODEL = "actor_rollout_ref.model"
