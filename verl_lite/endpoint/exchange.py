@@ -163,9 +163,8 @@ class Messages:
 
     max_pixels: int = 0
     all: list[Message] = field(default_factory=list)
-    _calls: dict[str, tuple[int, str]] = field(
-        default_factory=dict
-    )  # By id, each one's place in its turn and its tool.
+    # For each call's id, its place in its turn and its tool.
+    _calls: dict[str, tuple[int, str]] = field(default_factory=dict)
     _answered_places: list[int] = field(default_factory=list)  # For each of the results with which `all` ends.
 
     def parts(self, content: str | Sequence[ContentPart] | None, param: str) -> list[Part]:

@@ -25,15 +25,12 @@ def likeliest_tokens(
 
 
 def log_probs_at(features: Tensor, log_softmax: LogSoftmax, chunk_rows: int, ids: Tensor) -> Tensor:
-    """Each row's log-probs at its `ids`. The backward pass computes each chunk's logits again, so none are kept."""
+    """Each row's log-probs at its `ids`."""
 
     def gather(chunk: Tensor, chunk_ids: Tensor) -> Tensor:
         return log_softmax(chunk).gather(-1, chunk_ids)
 
-    log_probs = []
-    for chunk, chunk_ids in zip(features.split(chunk_rows), ids.split(chunk_rows), strict=True):
-        log_probs.append(checkpoint(gather, chunk, chunk_ids, use_reentrant=False))
-    return torch.cat(log_probs)
+    return _in_chunks(gather, features, ids, chunk_rows)
 
 
 def logits_at(hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk_values: int, ids: Tensor) -> Tensor:
@@ -44,10 +41,15 @@ def logits_at(hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk_values:
         return logits if bias is None else logits + bias[chunk_ids]
 
     chunk_rows = max(1, chunk_values // (ids.shape[1] * weight.shape[1]))
-    logits = []
-    for chunk, chunk_ids in zip(hidden.split(chunk_rows), ids.split(chunk_rows), strict=True):
-        logits.append(checkpoint(multiply, chunk, chunk_ids, use_reentrant=False))
-    return torch.cat(logits)
+    return _in_chunks(multiply, hidden, ids, chunk_rows)
+
+
+def _in_chunks(compute: Callable[[Tensor, Tensor], Tensor], features: Tensor, ids: Tensor, chunk_rows: int) -> Tensor:
+    """The backward pass computes each chunk again, so nothing but its result is kept."""
+    results = []
+    for chunk, chunk_ids in zip(features.split(chunk_rows), ids.split(chunk_rows), strict=True):
+        results.append(checkpoint(compute, chunk, chunk_ids, use_reentrant=False))
+    return torch.cat(results)
 
 
 def among_the_kept(log_probs: Tensor, at_kept: Tensor, kept_ids: Tensor) -> Tensor:

@@ -31,6 +31,11 @@ class ModelFacts:
         return self.whole_config.get_text_config()
 
     @property
+    def can_see(self) -> bool:
+        """Whether the checkpoint has a vision tower, in a run with pictures or without."""
+        return hasattr(self.whole_config, "vision_config")
+
+    @property
     def trained_parameters(self) -> int:
         return sum(math.prod(shape) for shape in self.trained_shapes.values())
 

@@ -95,7 +95,7 @@ def _load_source(
 
     train = load("train", data.train_files, data.train_max_samples)
     val = load("val", data.val_files, data.val_max_samples)
-    if hasattr(actor.whole_config, "vision_config") and not processor:
+    if actor.can_see and not processor:
         check_for_lost_pictures(data, train or val)
     if agent:
         check_rows(agent, chain(train, val))

@@ -18,7 +18,7 @@ log = logging.getLogger("verl_lite")
 DATE = "data.template_date"
 
 
-def with_stored_settings(config: Config, engine_is_given: bool = True) -> Config:
+def with_stored_settings(config: Config, engine_is_given: bool) -> Config:
     """A new run gets today's date. The config's paths and hardware must be settled."""
     new_run = config.with_values({DATE: config.data.template_date or date.today().isoformat()})
     checkpoint = likely_checkpoint(config.trainer)

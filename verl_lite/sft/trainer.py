@@ -112,8 +112,7 @@ def _load_inputs(config: Config, _: tuple[Function, ...]) -> Inputs:
     if not (tokenizer.chat_template or config.data.apply_chat_template_kwargs.get("chat_template")):
         raise ModelError("The model has no chat template. Give one in model.custom_chat_template.")
     catalog = read_catalog(config) if config.actor_rollout_ref.rollout.multi_turn.has_tools else Catalog({})
-    can_see = hasattr(actor.whole_config, "vision_config")
-    reader = ConversationReader(config, tokenizer, catalog, stop_tokens(actor, tokenizer), can_see)
+    reader = ConversationReader(config, tokenizer, catalog, stop_tokens(actor, tokenizer), actor.can_see)
     data = config.data
     if not config.sft.response_key:  # A table's header is found by the name of this column.
         data = data.model_copy(update={"prompt_key": config.sft.messages_key})

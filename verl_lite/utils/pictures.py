@@ -19,7 +19,6 @@ EXIF_ORIENTATION = 0x0112
 TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM"}
 TURNS |= {5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 QUARTER_TURNS = (5, 6, 7, 8)
-HAS_NO_RANGE = "has 32-bit values, and nothing says which of them is white. Convert it to 8 or 16 bits"
 THUMBNAIL_SIDE = 160
 
 
@@ -131,11 +130,15 @@ def _upright(image: Any) -> Any:
 
 def _in_8_bits(image: Any) -> Any:
     """Pillow would cut deeper values off at 255, and most would be white."""
-    if image.mode in ("I", "F"):
-        raise BadPicture(HAS_NO_RANGE)
+    _refuse_32_bits(image)
     if not image.mode.startswith("I;16"):
         return image
     return image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
+
+
+def _refuse_32_bits(image: Any) -> None:
+    if image.mode in ("I", "F"):
+        raise BadPicture("has 32-bit values, and nothing says which of them is white. Convert it to 8 or 16 bits")
 
 
 def _inspect(data: bytes, max_pixels: int) -> tuple[tuple[int, int], str]:
@@ -146,8 +149,7 @@ def _inspect(data: bytes, max_pixels: int) -> tuple[tuple[int, int], str]:
         width, height = image.size
         if width * height > max_pixels:
             raise BadPicture(f"has {width:,} x {height:,} pixels, and data.max_image_pixels is {max_pixels:,}")
-        if image.mode in ("I", "F"):
-            raise BadPicture(HAS_NO_RANGE)
+        _refuse_32_bits(image)
         # Pillow gives the size of a TIFF file as it is when upright.
         is_turned = image.format != "TIFF" and image.getexif().get(EXIF_ORIENTATION) in QUARTER_TURNS
         image.draft("L", (1, 1))  # A JPEG file is then decoded at an eighth of its size.

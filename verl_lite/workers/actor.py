@@ -102,7 +102,7 @@ class Actor(TrainedRole):
         return Batch(per_row, meta)
 
     @register(Dispatch.RANK_ZERO, slow=True)
-    def save_description(self, folder: Path, taught_stop_tokens: tuple[int, ...] = ()) -> dict[Path, str]:
+    def save_description(self, folder: Path, taught_stop_tokens: tuple[int, ...]) -> dict[Path, str]:
         """What an export needs besides the tokenizer and the shards, and the export itself if it is asked for.
 
         Returns the checksums of the description's files, which this node still has in its page cache.

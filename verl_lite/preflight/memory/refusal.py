@@ -114,10 +114,11 @@ def _problem(config: Config, inputs: Inputs, hardware: Hardware, usable: float) 
     if estimate.rollout.name == "vllm" and 0 < given_cache < estimate.sequence_bytes:
         return f"vLLM needs {estimate.sequence_bytes / GIB:.2f} GiB for one sequence, which is more than kv_cache_gb."
     judges_share = config.reward.reward_model.rollout.gpu_memory_utilization * hardware.device
-    if inputs.judge and estimate.judge_engine(inputs.judge.model) > judges_share:
+    judge_needs = estimate.judge_engine(inputs.judge.model) if inputs.judge else 0
+    if judge_needs > judges_share:
         return (
-            f"The judge has no room for a KV cache. With its weights it needs "
-            f"{_gib(estimate.judge_engine(inputs.judge.model))}, and {JUDGES_SHARE} gives it {_gib(judges_share)}."
+            f"The judge has no room for a KV cache. With its weights it needs {_gib(judge_needs)}, and "
+            f"{JUDGES_SHARE} gives it {_gib(judges_share)}."
         )
     offloaded = estimate.offloaded() * (config.trainer.n_gpus_per_node or 1)
     if offloaded > usable * hardware.host:
