@@ -80,7 +80,7 @@ test-vllm: .venv-vllm/.installed
 
 .venv-bench/.installed: $(SETTINGS)
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python $(INSTALL) -c constraints.txt -e . trl==1.20.0
+	.venv-bench/bin/python $(INSTALL) -c constraints.txt -e '.[agents]' trl==1.20.0
 	.venv-bench/bin/python $(INSTALL) -c constraints.txt liger-kernel
 	@touch $@
 
