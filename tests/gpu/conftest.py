@@ -7,7 +7,7 @@ import torch
 from verl_lite.controller import RayWorkerGroup, cluster
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def two_gpus():
     """Where there is one card, Ray hands it out twice. Each rank claims a host of its own, or NCCL would refuse."""
     if torch.cuda.device_count() > 1:

@@ -10,7 +10,7 @@ from verl_lite import load_config
 PLUGIN = f"{MODEL}.external_lib=tests.simulated.plugin"
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def cards():
     """The tests' Ray is started anew, with GPUs to hand out."""
     from verl_lite.controller import cluster
